@@ -1,0 +1,1 @@
+//! Events, dispatchers, endpoints, memory and the provider interface of `dapl`.

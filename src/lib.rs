@@ -1,0 +1,1 @@
+//! One ordered stream of events for RDMA programs.
