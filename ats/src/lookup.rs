@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
-use crate::{Error, Result, lock};
+use crate::{Error, Result, lock, shielded};
 
 /// A look-up that is under way, or has ended.
 ///
@@ -43,6 +43,24 @@ impl<T> Lookup<T> {
 }
 
 impl<T: Send + 'static> Lookup<T> {
+    /// A look-up made of other look-ups. `steps` starts here and now, and goes on after each
+    /// `await` on the thread that wakes it, so it needs no runtime and must not block.
+    ///
+    /// ```
+    /// # use dapl_ats::{Lookup, Resolver, Table};
+    /// let table = Table::new();
+    /// let gid = Lookup::run(async move { Ok(table.resolve([10, 0, 0, 2].into()).await?.gid()) });
+    /// assert!(gid.wait().is_err());
+    /// ```
+    pub fn run(steps: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        let (reply, lookup) = Self::pending();
+        let run_at_once = |runnable: async_task::Runnable| _ = runnable.run();
+        let (runnable, task) = async_task::spawn(async { reply.send(steps.await) }, run_at_once);
+        task.detach();
+        runnable.schedule();
+        lookup
+    }
+
     /// Calls `callback` with the answer: here and now if there is one, and otherwise on the thread
     /// that finds it. The callback may start look-ups, but must not block.
     pub fn on_answer(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
@@ -60,7 +78,8 @@ impl<T: Send + 'static> Lookup<T> {
         callback(answer);
     }
 
-    /// Blocks until the answer comes.
+    /// Blocks until the answer comes. Never call it from a callback, whose thread may be the one
+    /// that has to find the answer.
     ///
     /// # Errors
     ///
@@ -117,13 +136,13 @@ impl<T> Reply<T> {
         match mem::replace(&mut *slot, Slot::Empty) {
             Slot::Callback(callback) => {
                 drop(slot);
-                callback(answer);
+                shielded(|| callback(answer));
             }
             asker => {
                 *slot = Slot::Answer(answer);
                 drop(slot);
                 if let Slot::Waker(waker) = asker {
-                    waker.wake();
+                    shielded(|| waker.wake());
                 }
             }
         }

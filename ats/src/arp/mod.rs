@@ -1,0 +1,168 @@
+//! Translation by the kernel's ARP and IPv6 neighbour discovery.
+
+mod network;
+mod search;
+
+use std::net::IpAddr;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use network::Network;
+use search::{Found, Search};
+
+use crate::address::unicast;
+use crate::kernel::Netlink;
+use crate::{
+    Administrator, Change, Error, Gid, Lookup, MAX_TIMEOUT, Monitor, Reply, Resolver, Result,
+    Route, Subscription,
+};
+
+/// Translates as Linux does: by the route to an address, and the neighbour at the end of it.
+///
+/// | The route leaves by | The answer |
+/// |---|---|
+/// | IPoIB | The GID and queue pair in the neighbour's link address, and the interface's P_Key |
+/// | IPoIB, to a gateway | [`Error::BehindGateway`] |
+/// | Ethernet with a RoCE device | [`Gid::roce`], once the peer or its gateway has answered |
+/// | anything else | [`Error::NotRdma`] |
+///
+/// An address of this host gives its own port. An unknown neighbour is sent an empty UDP datagram,
+/// to the discard port, which makes the kernel look for it and needs no privilege.
+///
+/// A reverse look-up sends nothing, and knows only this host and its recent neighbours.
+///
+/// # Drop
+///
+/// Look-ups that still wait for a neighbour end with [`Error::Abandoned`].
+#[derive(Debug)]
+pub struct Arp {
+    jobs: Sender<Job>,
+    timeout: Duration,
+    administrator: Option<Administrator>,
+    _changes: Subscription,
+}
+
+/// Work for the resolver's thread. Even reading the kernel's tables can wait for a lock.
+enum Job {
+    Resolve(IpAddr, Instant, Reply<Found>),
+    Reverse(Gid, Reply<Vec<IpAddr>>),
+    Doubt(IpAddr),
+    Recheck(Option<IpAddr>),
+}
+
+impl Arp {
+    /// Starts from the default settings. The monitor says when a neighbour has answered.
+    pub fn builder(monitor: &Monitor) -> ArpBuilder {
+        let timeout = Duration::from_secs(3);
+        ArpBuilder { monitor: monitor.clone(), timeout, interface: None, administrator: None }
+    }
+
+    fn submit<T>(&self, job: impl FnOnce(Reply<T>) -> Job) -> Lookup<T> {
+        let (reply, lookup) = Lookup::pending();
+        drop(self.jobs.send(job(reply)));
+        lookup
+    }
+}
+
+impl Resolver for Arp {
+    fn resolve(&self, address: IpAddr) -> Lookup<Route> {
+        let address = match unicast(address) {
+            Ok(address) => address,
+            Err(error) => return Lookup::ready(Err(error)),
+        };
+        let (deadline, administrator) = (Instant::now() + self.timeout, self.administrator.clone());
+        let search = self.submit(|reply| Job::Resolve(address, deadline, reply));
+        Lookup::run(async move {
+            let Found { route, source } = search.await?;
+            let Some((administrator, source)) = administrator.zip(source) else { return Ok(route) };
+            let path = async {
+                let line = administrator.through(source).await?;
+                line.path_by(route.gid(), route.pkey(), deadline).await
+            };
+            match path.await {
+                Ok(Some(path)) => Ok(route.with_path(path)),
+                Ok(None) => Err(Error::Stale { address, gid: route.gid() }),
+                Err(error) => {
+                    tracing::debug!(%address, %error, "answering without a path");
+                    Ok(route)
+                }
+            }
+        })
+    }
+
+    fn reverse(&self, gid: Gid) -> Lookup<Vec<IpAddr>> {
+        self.submit(|reply| Job::Reverse(gid, reply))
+    }
+
+    fn invalidate(&self, address: IpAddr) {
+        drop(unicast(address).map(|address| self.jobs.send(Job::Doubt(address))));
+    }
+}
+
+/// The settings of an [`Arp`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ArpBuilder {
+    monitor: Monitor,
+    timeout: Duration,
+    interface: Option<String>,
+    administrator: Option<Administrator>,
+}
+
+impl ArpBuilder {
+    /// Sets how long a look-up may take, with its path: 3 s unless set, and at most 120 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(MAX_TIMEOUT), ..self }
+    }
+
+    /// Looks only on this interface, as an IPv6 link-local address requires.
+    pub fn interface(self, name: impl Into<String>) -> Self {
+        Self { interface: Some(name.into()), ..self }
+    }
+
+    /// Asks the subnet administrator for the path to each IPoIB neighbour, through the port under
+    /// its interface. If the administrator cannot be asked, the route has no path. If it knows of
+    /// none, the neighbour is [stale](Error::Stale).
+    pub fn paths_from(self, administrator: &Administrator) -> Self {
+        Self { administrator: Some(administrator.clone()), ..self }
+    }
+
+    /// Makes the resolver.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if a netlink socket or a thread cannot be had.
+    pub fn build(self) -> Result<Arp> {
+        self.build_on(Netlink::new().map_err(Error::system("open a netlink socket"))?)
+    }
+
+    fn build_on(self, network: impl Network + Send + 'static) -> Result<Arp> {
+        let (jobs, queue) = mpsc::channel();
+        crate::spawn("dapl-arp", move || work(Search::new(network, self.interface), &queue))?;
+        let notices = jobs.clone();
+        let _changes = self.monitor.subscribe(move |change| match *change {
+            Change::Neighbour { address, .. } => drop(notices.send(Job::Recheck(Some(address)))),
+            Change::Link { .. } | Change::Overrun => drop(notices.send(Job::Recheck(None))),
+            _ => {}
+        });
+        Ok(Arp { jobs, timeout: self.timeout, administrator: self.administrator, _changes })
+    }
+}
+
+fn work(mut search: Search<impl Network>, queue: &Receiver<Job>) {
+    loop {
+        let now = Instant::now();
+        let patience = search.expire(now).map_or(Duration::MAX, |deadline| deadline - now);
+        match queue.recv_timeout(patience) {
+            Ok(Job::Resolve(address, deadline, asker)) => search.start(address, deadline, asker),
+            Ok(Job::Reverse(gid, asker)) => asker.send(search.reverse(gid)),
+            Ok(Job::Doubt(address)) => search.doubt(address),
+            Ok(Job::Recheck(neighbour)) => search.recheck(neighbour),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

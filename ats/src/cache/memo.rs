@@ -1,0 +1,175 @@
+//! Remembered answers and shared queries, for one direction of translation. No I/O, no clock.
+
+use std::hash::Hash;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use crate::{Lookup, Reply, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) capacity: usize,
+    pub(super) lifetime: Duration,
+    pub(super) negative_lifetime: Duration,
+}
+
+/// Names a query that the caller is to make, and to report with `finish`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Ticket(u64);
+
+/// Says of an answer whether news has overtaken it.
+type Objection<V> = Box<dyn Fn(&Result<V>) -> bool + Send>;
+
+struct Known<V> {
+    answer: Result<V>,
+    expires: Duration,
+}
+
+/// A query that new askers can join, and whose answer will be kept.
+struct Open<V> {
+    ticket: Ticket,
+    objection: Option<Objection<V>>,
+}
+
+/// Times are measured from any fixed origin.
+pub(super) struct Memo<K, V> {
+    limits: Limits,
+    known: HashMap<K, Known<V>>,
+    open: HashMap<K, Open<V>>,
+    /// Of every query under way, whether or not it is still open.
+    askers: HashMap<Ticket, Vec<Reply<V>>>,
+    tickets: u64,
+}
+
+impl<K: Copy + Eq + Hash, V: Clone> Memo<K, V> {
+    pub(super) fn new(limits: Limits) -> Self {
+        let (known, open, askers) = Default::default();
+        Self { limits, known, open, askers, tickets: 0 }
+    }
+
+    pub(super) fn get(&self, key: K, now: Duration) -> Option<&Result<V>> {
+        self.known.get(&key).filter(|known| now < known.expires).map(|known| &known.answer)
+    }
+
+    /// Joins the query for `key`. The first asker gets a ticket, and has to make it.
+    pub(super) fn join(&mut self, key: K) -> (Lookup<V>, Option<Ticket>) {
+        self.tickets += 1;
+        let fresh = Ticket(self.tickets);
+        let ticket = self.open.entry(key).or_insert(Open { ticket: fresh, objection: None }).ticket;
+        let (reply, lookup) = Lookup::pending();
+        self.askers.entry(ticket).or_default().push(reply);
+        (lookup, (ticket == fresh).then_some(ticket))
+    }
+
+    /// Takes the answer to a query, and gives those who wait for it.
+    pub(super) fn finish(
+        &mut self,
+        key: K,
+        ticket: Ticket,
+        answer: &Result<V>,
+        now: Duration,
+    ) -> Vec<Reply<V>> {
+        if self.open.get(&key).is_some_and(|open| open.ticket == ticket)
+            && let Some(open) = self.open.remove(&key)
+            && !open.objection.is_some_and(|objects_to| objects_to(answer))
+        {
+            self.keep(key, answer, now);
+        }
+        self.askers.remove(&ticket).unwrap_or_default()
+    }
+
+    /// Forgets `key`. A query under way still answers its askers, but nobody else.
+    pub(super) fn forget(&mut self, key: K) {
+        self.known.remove(&key);
+        self.open.remove(&key);
+    }
+
+    /// Forgets `key` if its answer, known or still to come, is one that `is_outdated`.
+    pub(super) fn forget_if(
+        &mut self,
+        key: K,
+        is_outdated: impl Fn(&Result<V>) -> bool + Send + 'static,
+    ) {
+        if self.known.get(&key).is_some_and(|known| is_outdated(&known.answer)) {
+            self.known.remove(&key);
+        }
+        if let Some(open) = self.open.get_mut(&key) {
+            open.objection = Some(Box::new(is_outdated));
+        }
+    }
+
+    /// Forgets every answer that `is_outdated`, and all that are still to come.
+    pub(super) fn forget_all(&mut self, is_outdated: impl Fn(K, &Result<V>) -> bool) {
+        self.known.retain(|&key, known| !is_outdated(key, &known.answer));
+        self.open.clear();
+    }
+
+    fn keep(&mut self, key: K, answer: &Result<V>, now: Duration) {
+        let lifetime = match answer {
+            Ok(_) => self.limits.lifetime,
+            Err(error) if error.is_negative_answer() => self.limits.negative_lifetime,
+            Err(_) => return,
+        };
+        if self.known.len() >= self.limits.capacity && !self.known.contains_key(&key) {
+            self.make_room();
+        }
+        let expires = now.saturating_add(lifetime);
+        self.known.insert(key, Known { answer: answer.clone(), expires });
+    }
+
+    /// Evicts the eighth that expires first. Doing many at once spares a hit any bookkeeping.
+    fn make_room(&mut self) {
+        let mut entries: Vec<_> =
+            self.known.iter().map(|(&key, known)| (known.expires, key)).collect();
+        entries.sort_unstable_by_key(|&(expires, _)| expires);
+        for (_, key) in &entries[..entries.len().div_ceil(8)] {
+            self.known.remove(key);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Error, Gid};
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn memo(capacity: usize) -> Memo<u32, u32> {
+        Memo::new(Limits { capacity, lifetime: 60 * SECOND, negative_lifetime: SECOND })
+    }
+
+    fn learn(memo: &mut Memo<u32, u32>, key: u32, answer: Result<u32>, now: Duration) {
+        let ticket = memo.join(key).1.unwrap();
+        assert_eq!(memo.finish(key, ticket, &answer, now).len(), 1);
+    }
+
+    #[test]
+    fn each_kind_of_answer_has_its_own_lifetime() {
+        let (mut memo, unknown) = (memo(8), Error::UnknownGid(Gid::new(0, 0)));
+        learn(&mut memo, 1, Ok(7), Duration::ZERO);
+        learn(&mut memo, 2, Err(unknown), Duration::ZERO);
+        learn(&mut memo, 3, Err(Error::Timeout), Duration::ZERO);
+        let known_at = |now| [1, 2, 3].map(|key| memo.get(key, now).is_some());
+        assert_eq!(known_at(SECOND / 2), [true, true, false]);
+        assert_eq!(known_at(SECOND), [true, false, false]);
+        assert_eq!(known_at(60 * SECOND), [false, false, false]);
+    }
+
+    #[test]
+    fn a_full_memo_evicts_what_expires_first() {
+        for capacity in [1, 7, 64] {
+            let mut memo = memo(capacity);
+            let at = |key: u32| Duration::from_millis(key.into());
+            for key in 0..500 {
+                learn(&mut memo, key, Ok(key), at(key));
+                assert!(memo.known.len() <= capacity);
+            }
+            let kept = memo.known.len() as u32;
+            assert!(kept as usize >= capacity * 7 / 8);
+            assert!((500 - kept..500).all(|key| memo.get(key, at(500)) == Some(&Ok(key))));
+            assert!(memo.open.is_empty() && memo.askers.is_empty());
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! A resolver that remembers another's answers.
+
+mod memo;
+
+use std::fmt;
+use std::hash::Hash;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use memo::{Limits, Memo};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{Change, Gid, Lookup, Monitor, Resolver, Result, Route, Subscription, lock};
+
+/// Remembers another resolver's answers, and asks it once for any number of simultaneous askers.
+///
+/// # What is kept
+///
+/// Answers, and for a shorter time [negative ones](crate::Error::is_negative_answer). A failure to
+/// ask is not kept. When the cache is full, the entries that would expire first make room.
+///
+/// # Invalidation
+///
+/// [`invalidate`](Resolver::invalidate) forgets one address. With [`follow`](CacheBuilder::follow),
+/// a change to a local address or link forgets everything, and news of a neighbour forgets the
+/// answers that it contradicts. A query that is overtaken in one of these ways still answers those
+/// who were waiting for it, but is not kept.
+pub struct Cache {
+    resolver: Box<dyn Resolver>,
+    memos: Memos,
+    _changes: Option<Subscription>,
+}
+
+#[derive(Clone)]
+struct Memos {
+    routes: Arc<Mutex<Memo<IpAddr, Route>>>,
+    addresses: Arc<Mutex<Memo<Gid, Vec<IpAddr>>>>,
+}
+
+impl Cache {
+    /// A cache with the default settings.
+    pub fn new(resolver: impl Resolver + 'static) -> Self {
+        Self::builder().build(resolver)
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> CacheBuilder {
+        let (lifetime, negative_lifetime) = (Duration::from_secs(60), Duration::from_secs(1));
+        CacheBuilder {
+            limits: Limits { capacity: 4096, lifetime, negative_lifetime },
+            monitor: None,
+        }
+    }
+
+    /// Forgets everything.
+    pub fn clear(&self) {
+        self.memos.clear();
+    }
+}
+
+impl Resolver for Cache {
+    fn resolve(&self, address: IpAddr) -> Lookup<Route> {
+        let address = address.to_canonical();
+        look_up(&self.memos.routes, address, || self.resolver.resolve(address))
+    }
+
+    fn reverse(&self, gid: Gid) -> Lookup<Vec<IpAddr>> {
+        look_up(&self.memos.addresses, gid, || self.resolver.reverse(gid))
+    }
+
+    fn invalidate(&self, address: IpAddr) {
+        let address = address.to_canonical();
+        // From the inside out, or a look-up in between could bring the old answer back.
+        self.resolver.invalidate(address);
+        lock(&self.memos.routes).forget(address);
+        lock(&self.memos.addresses).forget_all(|_, answer| lists(answer, address));
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cache").field(&self.resolver).finish()
+    }
+}
+
+fn look_up<K, V>(
+    shared: &Arc<Mutex<Memo<K, V>>>,
+    key: K,
+    ask: impl FnOnce() -> Lookup<V>,
+) -> Lookup<V>
+where
+    K: Copy + Eq + Hash + Send + 'static,
+    V: Clone + Send + 'static,
+{
+    let mut memo = lock(shared);
+    if let Some(answer) = memo.get(key, now()) {
+        return Lookup::ready(answer.clone());
+    }
+    let (lookup, ticket) = memo.join(key);
+    drop(memo);
+    if let Some(ticket) = ticket {
+        // By way of a reply, so that the askers are told even if `ask` panics.
+        let ((reply, query), shared) = (Lookup::pending(), Arc::clone(shared));
+        query.on_answer(move |answer| {
+            let askers = lock(&shared).finish(key, ticket, &answer, now());
+            askers.into_iter().for_each(|asker| asker.send(answer.clone()));
+        });
+        ask().on_answer(|answer| reply.send(answer));
+    }
+    lookup
+}
+
+/// The coarse clock is right to a few milliseconds, and the precise one would double a hit's cost.
+fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::MonotonicCoarse)).unwrap_or_default()
+}
+
+fn lists(answer: &Result<Vec<IpAddr>>, address: IpAddr) -> bool {
+    answer.as_ref().is_ok_and(|addresses| addresses.contains(&address))
+}
+
+/// Whether the kernel's latest word on a neighbour disagrees with an answer.
+fn contradicts(neighbour: Option<Route>, answer: &Result<Route>) -> bool {
+    match (neighbour, answer) {
+        (Some(new), Ok(old)) => {
+            old.gid() != new.gid()
+                || old.queue_pair().is_some_and(|qp| new.queue_pair() != Some(qp))
+        }
+        (Some(_), Err(_)) => true,
+        // A silent neighbour says nothing against a route that did not come from IPoIB.
+        (None, Ok(old)) => old.queue_pair().is_some(),
+        (None, Err(_)) => false,
+    }
+}
+
+impl Memos {
+    fn clear(&self) {
+        lock(&self.routes).forget_all(|_, _| true);
+        lock(&self.addresses).forget_all(|_, _| true);
+    }
+
+    fn handle(&self, change: &Change) {
+        let &Change::Neighbour { address, route } = change else { return self.clear() };
+        lock(&self.routes).forget_if(address, move |answer| contradicts(route, answer));
+        let owner = route.map(|route| route.gid());
+        lock(&self.addresses)
+            .forget_all(|gid, answer| lists(answer, address) != (owner == Some(gid)));
+    }
+}
+
+/// The settings of a [`Cache`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CacheBuilder {
+    limits: Limits,
+    monitor: Option<Monitor>,
+}
+
+impl CacheBuilder {
+    /// Sets how many answers are kept in each direction: 4,096 unless set, and at least one.
+    pub fn capacity(mut self, answers: usize) -> Self {
+        self.limits.capacity = answers.max(1);
+        self
+    }
+
+    /// Sets for how long an answer is kept: 60 s unless set.
+    pub fn lifetime(mut self, lifetime: Duration) -> Self {
+        self.limits.lifetime = lifetime;
+        self
+    }
+
+    /// Sets for how long a negative answer is kept: 1 s unless set.
+    pub fn negative_lifetime(mut self, lifetime: Duration) -> Self {
+        self.limits.negative_lifetime = lifetime;
+        self
+    }
+
+    /// Forgets answers when the kernel reports a change of address, link or neighbour.
+    pub fn follow(self, monitor: &Monitor) -> Self {
+        Self { monitor: Some(monitor.clone()), ..self }
+    }
+
+    /// Puts the cache in front of `resolver`.
+    pub fn build(self, resolver: impl Resolver + 'static) -> Cache {
+        let memos = Memos {
+            routes: Arc::new(Mutex::new(Memo::new(self.limits))),
+            addresses: Arc::new(Mutex::new(Memo::new(self.limits))),
+        };
+        let follower = memos.clone();
+        let _changes =
+            self.monitor.map(|monitor| monitor.subscribe(move |change| follower.handle(change)));
+        Cache { resolver: Box::new(resolver), memos, _changes }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,211 @@
+//! The subnet administrator's datagrams.
+
+use std::fmt;
+
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::{Error, Gid, PKey, Result};
+
+/// The length of a request. A reply can be shorter, or longer if it came in several packets.
+pub(crate) const MAD_LEN: usize = 256;
+pub(crate) const HEADER_LEN: usize = size_of::<Header>();
+pub(super) const CLASS: u8 = 3;
+pub(super) const CLASS_VERSION: u8 = 2;
+const BASE_VERSION: u8 = 1;
+const PATH_RECORD_LEN: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    Get = 0x01,
+    Set = 0x02,
+    GetTable = 0x12,
+    Delete = 0x15,
+}
+
+impl Method {
+    fn reply(self) -> u8 {
+        0x80 | if self == Self::Set { Self::Get } else { self } as u8
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Attribute {
+    ServiceRecord = 0x31,
+    PathRecord = 0x35,
+}
+
+/// What every management datagram starts with. It is all that the kernel returns of a lost one.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct CommonHeader {
+    base_version: u8,
+    class: u8,
+    class_version: u8,
+    method: u8,
+    status: U16,
+    class_specific: U16,
+    /// The upper half of the transaction id, which the transport overwrites.
+    agent: U32,
+    transaction: U32,
+    attribute: U16,
+    reserved: U16,
+    modifier: U32,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Header {
+    common: CommonHeader,
+    rmpp: [u8; 12],
+    manager_key: U64,
+    /// The distance between the records of a table, in 8-byte words.
+    stride: U16,
+    reserved: U16,
+    /// Which fields of the record the request gives.
+    mask: U64,
+}
+
+const _: () = assert!(size_of::<CommonHeader>() == 24 && size_of::<Header>() == 56);
+
+/// The code with which the subnet administrator refuses a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub(crate) u16);
+
+impl Status {
+    pub(crate) const NO_RECORDS: Self = Self(0x0300);
+    pub(crate) const INVALID_GID: Self = Self(0x0500);
+
+    /// The status field of the reply.
+    pub const fn code(self) -> u16 {
+        self.0
+    }
+
+    /// Whether the same request may succeed later.
+    pub(super) fn is_temporary(self) -> bool {
+        self.0 & 1 != 0 || self.0 >> 8 == 1
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match self.0.to_be_bytes() {
+            [_, common] if common & 1 != 0 => "busy",
+            [_, common] if common & 2 != 0 => "redirected, which is not supported",
+            [_, common] if common & 0x1c != 0 => "unsupported version, method or field",
+            [1, _] => "no resources",
+            [2, _] => "invalid request, as for an absent port or a partition that it is not in",
+            [3, _] => "no records",
+            [4, _] => "too many records",
+            [5, _] => "invalid GID",
+            [6, _] => "too few components",
+            [7, _] => "denied",
+            _ => "unknown status",
+        };
+        write!(f, "{meaning} ({:#06x})", self.0)
+    }
+}
+
+/// The records of a successful reply.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Response {
+    /// Each is as long as the request's own record.
+    pub(crate) records: Vec<Vec<u8>>,
+    /// The start of one more record, if the table was cut short. A transport with no multi-packet
+    /// transfers (RMPP) delivers a table's first packet, and calls that success.
+    pub(crate) cut: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub(crate) method: Method,
+    pub(crate) attribute: Attribute,
+    pub(crate) mask: u64,
+    pub(crate) record: Vec<u8>,
+}
+
+impl Request {
+    /// Asks for one path that works in both directions.
+    pub(crate) fn path(from: Gid, to: Gid, pkey: PKey) -> Self {
+        const DGID_SGID_REVERSIBLE_COUNT_PKEY: u64 = 1 << 2 | 1 << 3 | 1 << 11 | 1 << 12 | 1 << 13;
+        const REVERSIBLE_AND_ONE: u8 = 0x81;
+        let mut record = vec![0; PATH_RECORD_LEN];
+        record[8..24].copy_from_slice(&to.octets());
+        record[24..40].copy_from_slice(&from.octets());
+        record[49] = REVERSIBLE_AND_ONE;
+        record[50..52].copy_from_slice(&pkey.bits().to_be_bytes());
+        let mask = DGID_SGID_REVERSIBLE_COUNT_PKEY;
+        Self { method: Method::Get, attribute: Attribute::PathRecord, mask, record }
+    }
+
+    pub(crate) fn encode(&self, transaction: u32) -> [u8; MAD_LEN] {
+        let mut header = Header::new_zeroed();
+        header.common.base_version = BASE_VERSION;
+        header.common.class = CLASS;
+        header.common.class_version = CLASS_VERSION;
+        header.common.method = self.method as u8;
+        header.common.transaction.set(transaction);
+        header.common.attribute.set(self.attribute as u16);
+        header.mask.set(self.mask);
+
+        let mut datagram = [0; MAD_LEN];
+        datagram[..HEADER_LEN].copy_from_slice(header.as_bytes());
+        datagram[HEADER_LEN..][..self.record.len()].copy_from_slice(&self.record);
+        datagram
+    }
+
+    /// Reads a datagram that bears this request's transaction id.
+    pub(crate) fn decode_reply(&self, datagram: &[u8]) -> Result<Response> {
+        let truncated = |needed| Error::TruncatedReply { length: datagram.len(), needed };
+        let (common, _) =
+            CommonHeader::ref_from_prefix(datagram).map_err(|_| truncated(HEADER_LEN))?;
+        self.check(common)?;
+        let (header, data) =
+            Header::ref_from_prefix(datagram).map_err(|_| truncated(HEADER_LEN))?;
+
+        let size = self.record.len();
+        let first = data.get(..size).ok_or(truncated(HEADER_LEN + size));
+        match (self.method, usize::from(header.stride.get()) * 8) {
+            (Method::Delete, _) | (Method::GetTable, 0) => Ok(Response::default()),
+            (Method::GetTable, _) if data.is_empty() => Ok(Response::default()),
+            (Method::GetTable, stride) if stride < size => Err(Error::ForeignReply("record size")),
+            (Method::GetTable, stride) => first.map(|_| split_table(data, stride, size)),
+            _ => Ok(Response { records: vec![first?.to_vec()], cut: None }),
+        }
+    }
+
+    fn check(&self, reply: &CommonHeader) -> Result<()> {
+        let fields = [
+            ("version", reply.base_version == BASE_VERSION),
+            ("class", reply.class == CLASS),
+            ("method", reply.method == self.method.reply()),
+            ("attribute", reply.attribute == self.attribute as u16),
+        ];
+        if let Some((name, _)) = fields.into_iter().find(|(_, is_right)| !is_right) {
+            return Err(Error::ForeignReply(name));
+        }
+        match reply.status.get() {
+            0 if reply.class_version == CLASS_VERSION => Ok(()),
+            0 => Err(Error::ForeignReply("class version")),
+            code => Err(Error::Refused(Status(code))),
+        }
+    }
+}
+
+fn split_table(data: &[u8], stride: usize, size: usize) -> Response {
+    let mut table = Response::default();
+    let is_padding = |row: &[u8]| row.iter().all(|&byte| byte == 0);
+    for row in data.chunks(stride).filter(|row| !is_padding(row)) {
+        match row.get(..size) {
+            Some(record) => table.records.push(record.to_vec()),
+            None => table.cut = Some(row.to_vec()),
+        }
+    }
+    table
+}
+
+/// Our half of a datagram's transaction id, if enough of the datagram came to hold it.
+pub(super) fn transaction_of(datagram: &[u8]) -> Option<u32> {
+    let field = datagram.get(std::mem::offset_of!(CommonHeader, transaction)..)?;
+    field.first_chunk().copied().map(u32::from_be_bytes)
+}
