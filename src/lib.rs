@@ -1,1 +1,8 @@
 //! One ordered stream of events for RDMA programs.
+
+mod adapters;
+
+pub use dapl_ats as ats;
+pub use dapl_evd::*;
+
+pub use crate::adapters::{Listing, Options, adapters, open};

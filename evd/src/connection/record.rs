@@ -1,0 +1,239 @@
+//! Admits an endpoint's posts, and carries its sequencer's events to their routes.
+
+use std::{
+    collections::VecDeque,
+    mem,
+    sync::{Arc, Weak},
+};
+
+use super::sequencer::{Due, Sequencer, Side, Volume};
+use crate::{
+    EndpointId, Error, Flags, Info, Post, Result, StreamKind, Zone,
+    dispatch::{Body, Port, Pusher, Source},
+    progress::{Aftermath, LaneCore},
+    provider::{ConnectionKey, Settings},
+    shared_queue::SharedCore,
+};
+
+pub(crate) struct Record {
+    pub(crate) id: EndpointId,
+    pub(crate) key: ConnectionKey,
+    pub(crate) sequencer: Sequencer,
+    pub(crate) settings: Settings,
+    pub(crate) zone: Zone,
+    pub(crate) shared: Option<Arc<SharedCore>>,
+    /// It is on the shared queue's list of connections that wait for a receive.
+    pub(crate) starved: bool,
+    /// By [`StreamKind`]. A port is missing while an upcall has it, and once its stream has ended.
+    ports: [Option<Port>; 4],
+    slots: [Slots; 2],
+    unsignalled: bool,
+    touched: bool,
+    /// Its next events are promised to a handler, so nothing may be delivered past them.
+    held: Option<Due>,
+}
+
+/// Counts the posts of one direction whose completions have not been taken.
+struct Slots {
+    depth: usize,
+    posted: u64,
+    /// What `source` last said, so that a post rarely reads the consumer's cache line.
+    freed: u64,
+    source: Arc<Source>,
+}
+
+pub(crate) enum Delivery {
+    UpToDate,
+    NeedsUpcall,
+    /// The final event is delivered, and the record can go.
+    Finished,
+}
+
+/// An endpoint's choices about waking.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Signalling {
+    pub(crate) unsignalled: bool,
+    pub(crate) solicited_only: bool,
+}
+
+impl Record {
+    pub(crate) fn new(
+        (id, key): (EndpointId, ConnectionKey),
+        settings: Settings,
+        signalling: Signalling,
+        ports: [Port; 4],
+        zone: Zone,
+        shared: Option<Arc<SharedCore>>,
+    ) -> Self {
+        let slots = |side: Side, depth| {
+            let source = ports[side.stream() as usize].source().clone();
+            Slots { depth, posted: 0, freed: 0, source }
+        };
+        Self {
+            id,
+            key,
+            sequencer: Sequencer::new(signalling.solicited_only),
+            slots: [
+                slots(Side::Requests, settings.request_depth),
+                slots(Side::Receives, settings.receive_depth),
+            ],
+            settings,
+            zone,
+            shared,
+            starved: false,
+            ports: ports.map(Some),
+            unsignalled: signalling.unsignalled,
+            touched: false,
+            held: None,
+        }
+    }
+
+    /// Checks a post and reserves its slot. It must then go to the sequencer.
+    #[inline]
+    pub(crate) fn admit(&mut self, post: &Post, info: &Info) -> Result<()> {
+        let side = Side::of(post);
+        if !self.sequencer.accepts(side) {
+            return Err(Error::WrongState(self.sequencer.state()));
+        }
+        post.check(info, self.zone.id(), self.settings.segments)?;
+        if post.flags.contains(Flags::UNSIGNALLED) && !self.unsignalled {
+            return Err(Error::InvalidArgument("the endpoint does not allow unsignalled posts"));
+        }
+        let slots = &mut self.slots[side as usize];
+        if slots.posted - slots.freed >= slots.depth as u64 {
+            if side == Side::Receives && self.shared.is_some() {
+                return Err(Error::InvalidArgument("post receives to the endpoint's shared queue"));
+            }
+            slots.freed = slots.source.freed();
+            if slots.posted - slots.freed >= slots.depth as u64 {
+                return Err(Error::QueueFull { capacity: slots.depth });
+            }
+        }
+        slots.posted += 1;
+        Ok(())
+    }
+
+    /// Moves a receive from the shared queue to this endpoint: `slot`, or else the oldest.
+    pub(crate) fn borrow_shared(&mut self, slot: Option<u32>, after: &mut Aftermath) -> Option<()> {
+        let shared = self.shared.as_ref()?;
+        let work = match slot {
+            Some(slot) => shared.claim(slot, after),
+            None if self.sequencer.accepts(Side::Receives) => {
+                let (lane, listed) = (self.slots[0].source.lane(), &mut self.starved);
+                let enlist =
+                    || (!mem::replace(listed, true)).then(|| (lane.clone(), self.key, self.id));
+                shared.take(enlist, after)
+            }
+            None => None,
+        };
+        work.map(|work| self.sequencer.post(work))
+    }
+
+    #[inline]
+    pub(crate) fn touch(&mut self, touched: &mut Vec<ConnectionKey>) {
+        if !mem::replace(&mut self.touched, true) {
+            touched.push(self.key);
+        }
+    }
+
+    /// Queues the events that are due, up to the first that goes to a handler.
+    #[inline]
+    pub(crate) fn deliver(
+        &mut self,
+        clock: &mut u64,
+        lane: &Weak<LaneCore>,
+        after: &mut Aftermath,
+    ) -> Delivery {
+        self.touched = false;
+        if self.held.is_some() {
+            return Delivery::UpToDate;
+        }
+        while let Some(due) = self.sequencer.due() {
+            if due == Due::Final {
+                // Whoever takes the final event must find that the endpoint feeds no EVD.
+                self.ports[StreamKind::Connection as usize + 1..].fill_with(|| None);
+            }
+            let Some(port) = &mut self.ports[due.stream() as usize] else { break };
+            let sequencer = &mut self.sequencer;
+            let queued = !port.seems_handled()
+                && port.push(after, |queue, source| {
+                    let wanted = !queue.has_handler();
+                    if wanted {
+                        push_run(sequencer, due, queue, source, clock);
+                    }
+                    if wanted && due == Due::Final {
+                        queue.end(source, lane.upgrade().as_ref());
+                    }
+                    wanted
+                });
+            if !queued {
+                self.held = Some(due);
+                return Delivery::NeedsUpcall;
+            }
+        }
+        if self.sequencer.is_finished() { Delivery::Finished } else { Delivery::UpToDate }
+    }
+
+    /// Moves the events that were promised to a handler into `run`, and lends out their port.
+    pub(crate) fn begin_upcall(
+        &mut self,
+        run: &mut VecDeque<Body>,
+        after: &mut Aftermath,
+    ) -> Option<(StreamKind, Port)> {
+        let due = self.held?;
+        let port = self.ports[due.stream() as usize].take()?;
+        // If some other stream has become due first, the run is empty and delivery starts over.
+        while let Some((body, volume)) = self.sequencer.pop(due) {
+            match volume {
+                Volume::Suppressed => suppress(body, port.source(), after),
+                Volume::Loud | Volume::Quiet => run.push_back(body),
+            }
+        }
+        Some((due.stream(), port))
+    }
+
+    pub(crate) fn end_upcall(
+        &mut self,
+        kind: StreamKind,
+        mut port: Port,
+        run: &mut VecDeque<Body>,
+        clock: &mut u64,
+        after: &mut Aftermath,
+    ) {
+        if !run.is_empty() {
+            port.push(after, |queue, _| {
+                queue.synchronise(*clock);
+                run.drain(..).for_each(|body| queue.push_unhandled(body));
+                *clock = queue.synchronise(0);
+            });
+        }
+        self.ports[kind as usize] = Some(port).filter(|_| !self.sequencer.is_finished());
+        self.held = None;
+    }
+}
+
+#[inline]
+fn push_run(
+    sequencer: &mut Sequencer,
+    due: Due,
+    queue: &mut Pusher<'_>,
+    source: &Source,
+    clock: &mut u64,
+) {
+    queue.synchronise(*clock);
+    while let Some((body, volume)) = sequencer.pop(due) {
+        match volume {
+            Volume::Suppressed => suppress(body, source, queue.after),
+            Volume::Loud | Volume::Quiet => queue.push(body, volume == Volume::Quiet),
+        }
+    }
+    *clock = queue.synchronise(0);
+}
+
+#[inline]
+fn suppress(body: Body, source: &Source, after: &mut Aftermath) {
+    if let Body::Completion(done) = body {
+        source.count_bypassed();
+        after.release(done.buffers);
+    }
+}

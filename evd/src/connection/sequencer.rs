@@ -1,0 +1,398 @@
+//! Puts one connection's events in order. It is a plain value: no lock, clock or system call.
+//!
+//! Facts go in as the transport gave them. Events come out as: established; successes, each
+//! direction in post order; the failure, if any; flushes; the final event. Everything after the
+//! successes is held until the drain, because until then another success may still be reported.
+
+use std::collections::VecDeque;
+
+use super::work_queue::{WorkQueue, is_success};
+use crate::{
+    AsyncKind, Change, Disconnect, Error, Fault, Flags, OperationKind, Post, State, Status,
+    StreamKind,
+    completion::Done,
+    dispatch::{Body, Tallies},
+    event::Notice,
+    provider::{End, Ticket, Verdict, Work},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Connecting,
+    Accepting,
+}
+
+/// One of the two work queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Requests,
+    Receives,
+}
+
+impl Side {
+    #[inline]
+    pub(crate) fn of(post: &Post) -> Self {
+        match post.operation.kind() {
+            OperationKind::Receive => Self::Receives,
+            _ => Self::Requests,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn stream(self) -> StreamKind {
+        match self {
+            Self::Requests => StreamKind::Requests,
+            Self::Receives => StreamKind::Receives,
+        }
+    }
+}
+
+/// Where the next event comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Due {
+    Established,
+    Completion(Side),
+    Async,
+    Final,
+}
+
+impl Due {
+    #[inline]
+    pub(super) fn stream(self) -> StreamKind {
+        match self {
+            Self::Established | Self::Final => StreamKind::Connection,
+            Self::Completion(side) => side.stream(),
+            Self::Async => StreamKind::Errors,
+        }
+    }
+}
+
+/// How much attention an event asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Volume {
+    Loud,
+    Quiet,
+    Suppressed,
+}
+
+/// The first reason for the connection to be over.
+enum Ending {
+    Aborted,
+    Reported(End),
+}
+
+#[derive(Default)]
+pub(crate) struct Sequencer {
+    queues: [WorkQueue; 2],
+    role: Option<Role>,
+    established: bool,
+    /// No more work is accepted or handed out.
+    stopped: bool,
+    drained: bool,
+    /// The final event has come out.
+    finished: bool,
+    solicited_only: bool,
+    /// The strongest disconnect that was asked for.
+    closing: Option<Disconnect>,
+    wants_doorbell: bool,
+    wants_abort: bool,
+    /// The established event, until it comes out.
+    greeting: Option<Box<Notice>>,
+    errors: VecDeque<Body>,
+    tallies: Tallies,
+    failure: Option<(Side, Ticket, Fault)>,
+    ending: Option<Box<Ending>>,
+}
+
+/// The consumer's side.
+impl Sequencer {
+    pub(crate) fn new(solicited_only: bool) -> Self {
+        Self { solicited_only, ..Self::default() }
+    }
+
+    pub(crate) fn state(&self) -> State {
+        match self.role {
+            _ if self.drained => State::Ended,
+            _ if self.stopped || self.closing.is_some() => State::Disconnecting,
+            _ if self.established => State::Connected,
+            Some(Role::Connecting) => State::Connecting,
+            Some(Role::Accepting) => State::Accepting,
+            None => State::Unconnected,
+        }
+    }
+
+    /// Records that a driver has the connection, or with `None` that it declined.
+    pub(crate) fn set_role(&mut self, role: Option<Role>) {
+        self.role = role;
+    }
+
+    /// Whether a driver has the connection and has not drained it.
+    #[inline]
+    pub(crate) fn is_driven(&self) -> bool {
+        self.role.is_some() && !self.drained
+    }
+
+    /// A graceful disconnect still takes receives, since the peer may have messages under way.
+    #[inline]
+    pub(crate) fn accepts(&self, side: Side) -> bool {
+        !self.stopped && (side == Side::Receives || self.closing.is_none())
+    }
+
+    #[inline]
+    pub(crate) fn post(&mut self, work: Work) {
+        self.queues[Side::of(&work.post) as usize].push(work);
+    }
+
+    /// Returns the disconnect that the driver must be told of, if any.
+    pub(crate) fn disconnect(&mut self, how: Disconnect) -> Option<Disconnect> {
+        // There is nothing to finish gracefully on a connection that is not yet there.
+        let how = if self.established { how } else { Disconnect::Abrupt };
+        if self.drained || self.closing == Some(how) || self.closing == Some(Disconnect::Abrupt) {
+            return None;
+        }
+        self.closing = Some(how);
+        if how == Disconnect::Abrupt {
+            self.stopped = true;
+            if self.failure.is_none() {
+                self.ending.get_or_insert_with(|| Box::new(Ending::Aborted));
+            }
+        }
+        if self.role.is_none() {
+            self.drain();
+        }
+        self.role.map(|_| how)
+    }
+}
+
+/// The provider's side.
+impl Sequencer {
+    #[inline]
+    fn hands_out(&self, side: Side) -> bool {
+        !self.stopped && (self.established || side == Side::Receives)
+    }
+
+    #[inline]
+    pub(crate) fn peek(&self, side: Side) -> Option<&Work> {
+        self.queues[side as usize].peek().filter(|_| self.hands_out(side))
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self, side: Side) -> Option<(Ticket, &Work)> {
+        self.hands_out(side).then(|| self.queues[side as usize].take())?
+    }
+
+    /// Takes a receive that a device has used already, even if the connection is stopping.
+    pub(crate) fn take_borrowed(&mut self) -> Option<Ticket> {
+        self.queues[Side::Receives as usize].take().map(|(ticket, _)| ticket)
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, side: Side, ticket: Ticket) -> Option<&Work> {
+        self.queues[side as usize].get(ticket)
+    }
+
+    #[inline]
+    pub(crate) fn unfinished_requests(&self) -> usize {
+        self.queues[Side::Requests as usize].unfinished()
+    }
+
+    #[inline]
+    pub(crate) fn complete(&mut self, side: Side, ticket: Ticket, verdict: Verdict) {
+        let queue = &mut self.queues[side as usize];
+        match queue.get(ticket) {
+            Some(work) if fits(verdict, work) => queue.complete(ticket, verdict),
+            Some(_) => return self.blame("a completion does not fit its post"),
+            None => return self.blame("a post was completed twice, or before it was taken"),
+        }
+        match verdict {
+            Verdict::Failed(fault, _) => {
+                self.stopped = true;
+                // After an abort, failures are its consequence and not news.
+                if !matches!(self.ending.as_deref(), Some(Ending::Aborted)) {
+                    self.failure.get_or_insert((side, ticket, fault));
+                }
+            }
+            Verdict::Flushed => self.stopped = true,
+            // The connecting side waits for the provider's word, which has the private data.
+            _ if !self.established && self.role == Some(Role::Accepting) => self.establish(&[]),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn blame(&mut self, fault: &'static str) {
+        self.wants_abort = true;
+        self.end(End::Broken(Error::Provider(fault)));
+    }
+
+    pub(crate) fn establish(&mut self, private_data: &[u8]) {
+        if !std::mem::replace(&mut self.established, true) {
+            let private_data = if self.role == Some(Role::Connecting) { private_data } else { &[] };
+            let (change, private_data) = (Change::Established, private_data.to_vec());
+            self.greeting = Some(Box::new(Notice { change, private_data, cause: None }));
+            self.wants_doorbell = true;
+        }
+    }
+
+    pub(crate) fn report(&mut self, kind: AsyncKind, code: u32) {
+        self.errors.extend(self.tallies.count(kind, code));
+    }
+
+    pub(crate) fn end(&mut self, reason: End) {
+        self.stopped = true;
+        self.ending.get_or_insert_with(|| Box::new(Ending::Reported(reason)));
+    }
+
+    pub(crate) fn drain(&mut self) {
+        if std::mem::replace(&mut self.drained, true) {
+            return;
+        }
+        self.stopped = true;
+        if self.queues.iter().any(|queue| queue.front_verdict().is_some_and(is_success)) {
+            self.establish(&[]);
+        }
+        // A failed attempt has only flushes.
+        let failure = self.failure.filter(|_| self.established);
+        for side in [Side::Requests, Side::Receives] {
+            let ticket = failure.filter(|failure| failure.0 == side).map(|failure| failure.1);
+            self.queues[side as usize].conclude(ticket);
+        }
+    }
+
+    /// Whether requests were posted before the connection was established, and can now be taken.
+    #[inline]
+    pub(crate) fn take_wants_doorbell(&mut self) -> bool {
+        std::mem::take(&mut self.wants_doorbell) && self.peek(Side::Requests).is_some()
+    }
+
+    /// Whether the provider broke its contract, and must be told to drain.
+    #[inline]
+    pub(crate) fn take_wants_abort(&mut self) -> bool {
+        std::mem::take(&mut self.wants_abort) && self.is_driven()
+    }
+}
+
+/// Whether `verdict` is a possible end for `work`.
+#[inline]
+fn fits(verdict: Verdict, work: &Work) -> bool {
+    let kind = work.operation().kind();
+    match verdict {
+        Verdict::Done => kind != OperationKind::Receive && !kind.is_atomic(),
+        Verdict::Fetched(_) => kind.is_atomic(),
+        Verdict::Received { len, .. } => {
+            kind == OperationKind::Receive && len as usize <= work.size()
+        }
+        Verdict::Notified { .. } => kind == OperationKind::Receive,
+        Verdict::Failed(..) | Verdict::Flushed => true,
+    }
+}
+
+/// The events that come out.
+impl Sequencer {
+    /// Where the next event comes from, if one is ready.
+    #[inline]
+    pub(super) fn due(&self) -> Option<Due> {
+        let front = |wanted: fn(Verdict) -> bool| {
+            let at_front =
+                |side: &Side| self.queues[*side as usize].front_verdict().is_some_and(wanted);
+            [Side::Requests, Side::Receives].into_iter().find(at_front).map(Due::Completion)
+        };
+        if self.greeting.is_some() {
+            return Some(Due::Established);
+        }
+        if let Some(success) = front(is_success).filter(|_| self.established) {
+            return Some(success);
+        }
+        if !self.errors.is_empty() && (self.established || self.drained) {
+            return Some(Due::Async);
+        }
+        if !self.drained || self.finished {
+            return None;
+        }
+        front(|verdict| verdict != Verdict::Flushed)
+            .or_else(|| front(|_| true))
+            .or(Some(Due::Final))
+    }
+
+    /// Takes the next event if it comes from `from`.
+    #[inline]
+    pub(super) fn pop(&mut self, from: Due) -> Option<(Body, Volume)> {
+        let body = match self.due().filter(|&due| due == from)? {
+            Due::Completion(side) => {
+                let work = self.queues[side as usize].pop()?;
+                let (done, volume) = conclude(work, self.solicited_only);
+                return Some((Body::Completion(done), volume));
+            }
+            Due::Established => Body::Connection(self.greeting.take()?),
+            Due::Async => self.errors.pop_front()?,
+            Due::Final => {
+                self.finished = true;
+                Body::Connection(Box::new(self.farewell()))
+            }
+        };
+        Some((body, Volume::Loud))
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    fn farewell(&mut self) -> Notice {
+        let notice = |change, cause| Notice { change, private_data: Vec::new(), cause };
+        let failure = self.failure.map(|(_, _, fault)| Error::Transfer(fault));
+        let reported = match self.ending.take().map(|ending| *ending) {
+            Some(Ending::Aborted) => return notice(Change::Disconnected, None),
+            Some(Ending::Reported(end)) => end,
+            None if failure.is_some() => End::Disconnected,
+            None => End::Broken(Error::Provider("a connection was drained with no reason")),
+        };
+        let attempt = !self.established && self.role == Some(Role::Connecting);
+        let (as_attempt, cause) = match (reported, failure) {
+            (End::Rejected(private_data), _) if attempt => {
+                return Notice { change: Change::Rejected, private_data, cause: None };
+            }
+            (End::Disconnected, None) if self.established => {
+                return notice(Change::Disconnected, None);
+            }
+            (End::Disconnected | End::Rejected(_), failure) => {
+                let left = || Error::PeerLost("it left before the connection was complete".into());
+                (Change::Refused, failure.unwrap_or_else(left))
+            }
+            (End::Refused(cause) | End::Broken(cause), _) => (Change::Refused, cause),
+            (End::Unreachable(cause), _) => (Change::Unreachable, cause),
+            (End::TimedOut, _) => (Change::TimedOut, Error::TimedOut),
+        };
+        let otherwise = if self.established { Change::Broken } else { Change::AcceptFailed };
+        notice(if attempt { as_attempt } else { otherwise }, Some(cause))
+    }
+}
+
+/// Turns finished work into its completion, and cuts a destination to what landed in it.
+#[inline]
+fn conclude(Work { post, verdict }: Work, solicited_only: bool) -> (Done, Volume) {
+    let Post { operation, mut buffers, cookie, flags, .. } = post;
+    let (kind, size) = (operation.kind(), buffers.len());
+    let (status, value, landed, solicited) = match verdict.unwrap_or(Verdict::Flushed) {
+        Verdict::Done => (Status::Success, size as u64, size, true),
+        Verdict::Fetched(value) => (Status::Success, value, 0, true),
+        Verdict::Received { len, solicited } => {
+            (Status::Success, len.into(), len as usize, solicited)
+        }
+        Verdict::Notified { len, immediate, solicited } => {
+            (Status::Success, u64::from(immediate) << 32 | u64::from(len), 0, solicited)
+        }
+        Verdict::Failed(fault, code) => (Status::Failed(fault), code.into(), 0, true),
+        Verdict::Flushed => (Status::Flushed, 0, 0, true),
+    };
+    if kind.fills() {
+        buffers.fill_to(landed);
+    }
+    let volume = match status {
+        Status::Success if flags.contains(Flags::SUPPRESS) => Volume::Suppressed,
+        Status::Success if flags.contains(Flags::UNSIGNALLED) => Volume::Quiet,
+        Status::Success if solicited_only && !solicited => Volume::Quiet,
+        _ => Volume::Loud,
+    };
+    let has_immediate = matches!(verdict, Some(Verdict::Notified { .. }));
+    (Done { buffers, cookie, value, kind, status, has_immediate }, volume)
+}

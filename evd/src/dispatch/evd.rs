@@ -1,0 +1,393 @@
+//! The event dispatcher.
+
+use std::{
+    sync::{Arc, OnceLock, Weak, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use super::{
+    Body, Descriptor, Events, Handler, Policy, Port, Pusher, Queue, Stream, Traits,
+    relocate::relocate,
+};
+use crate::{
+    Error, Event, Quantity, Result,
+    error::opaque_debug,
+    event::Origin,
+    progress::{self, Aftermath, Grip},
+};
+
+/// An event dispatcher: one ordered queue for any mix of streams, from any adapters.
+///
+/// # Order
+///
+/// Each stream is first in, first out. A connection reads: established; successful completions;
+/// the failure, if any; flushed completions; one final event. When that final event can be taken
+/// from one EVD, all earlier events of the connection are already queued on theirs.
+///
+/// # Overflow
+///
+/// Nothing is lost. The length is a floor, and the queue grows past it. Growth is bounded at the
+/// sources: a post holds its slot until its completion is taken, a listener refuses past its
+/// backlog, repeated async events are counted in one, and [`post`](Self::post) refuses when full.
+///
+/// # Threads and waking
+///
+/// Clones share the queue. Any number of threads may post and dequeue, and each event goes to one
+/// of them. A blocked waiter owns the EVD, and other consumers get [`Error::Busy`] until it leaves.
+/// A thread that waits or dequeues drives the lanes that feed the EVD. A waiter spins for about
+/// 100 µs and then sleeps with no timer but its own timeout.
+///
+/// # Drop
+///
+/// Dropping the last clone is [`abort`](Self::abort).
+#[derive(Clone)]
+pub struct Evd(Arc<Handle>);
+
+struct Handle {
+    /// Its cached route is never refreshed, so it always names the EVD's own queue.
+    software: Port,
+    descriptor: OnceLock<Descriptor>,
+}
+
+opaque_debug!(Evd);
+
+/// A snapshot of an EVD's counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Events queued now.
+    pub depth: usize,
+    /// The most that were ever queued at once.
+    pub high_water: usize,
+    /// How often a sleeping thread or a pending task was woken.
+    pub wake_ups: u64,
+    /// How many upcalls panicked.
+    pub panics: u64,
+}
+
+impl Evd {
+    /// The greatest length that can be asked for. An EVD takes 64 bytes for each entry.
+    pub const MAX_LEN: usize = 1 << 20;
+
+    /// An EVD with room for `len` events, brought within 1 to [`MAX_LEN`](Self::MAX_LEN).
+    pub fn new(len: usize) -> Self {
+        let queue = Queue::new(len.clamp(1, Self::MAX_LEN));
+        let software = Port::attach(&queue, Traits::new(Origin::without_endpoint(0), Weak::new()));
+        Self(Arc::new(Handle { software, descriptor: OnceLock::new() }))
+    }
+
+    /// An EVD with room for `len` events.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] unless `len` is from 1 to [`MAX_LEN`](Self::MAX_LEN).
+    pub fn try_new(len: usize) -> Result<Self> {
+        Quantity::EvdLength.check(len, 1, Self::MAX_LEN).map(Self::new)
+    }
+
+    #[inline]
+    pub(super) fn queue(&self) -> &Arc<Queue> {
+        &self.0.software.route.queue
+    }
+
+    /// Takes the next event, driving the lanes once if there is none. It never blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] or [`Error::Closed`].
+    #[inline]
+    pub fn dequeue(&self) -> Result<Option<Event>> {
+        let mut event = None;
+        self.queue().dequeue(&mut event, Grip::Hold).map(|()| event)
+    }
+
+    /// Appends up to `max` events to `events`, and returns how many. It never blocks.
+    ///
+    /// # Errors
+    ///
+    /// As [`dequeue`](Self::dequeue).
+    #[inline]
+    pub fn dequeue_batch(&self, events: &mut Vec<Event>, max: usize) -> Result<usize> {
+        let before = events.len();
+        self.queue().dequeue(&mut (&mut *events, max), Grip::Hold).map(|()| events.len() - before)
+    }
+
+    /// Takes the next event, blocking until there is one. `None` waits for ever, and zero polls.
+    ///
+    /// While a [`Handler`] takes the events, this drives the lanes and runs its calls until the
+    /// wait ends in an error or the handler is disabled.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`], [`Error::Busy`], [`Error::Unwaitable`], [`Error::Closed`] or
+    /// [`Error::InUpcall`].
+    #[inline]
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Event> {
+        let mut event = None;
+        self.queue().wait(1, timeout, &mut event)?;
+        event.ok_or(Error::TimedOut)
+    }
+
+    /// Blocks until there is an event, then appends up to `max` to `events` and returns how many.
+    ///
+    /// # Errors
+    ///
+    /// As [`wait`](Self::wait).
+    #[inline]
+    pub fn wait_batch(
+        &self,
+        events: &mut Vec<Event>,
+        max: usize,
+        timeout: Option<Duration>,
+    ) -> Result<usize> {
+        let before = events.len();
+        self.queue().wait(1, timeout, &mut (&mut *events, max)).map(|()| events.len() - before)
+    }
+
+    /// Blocks until `threshold` events are queued, takes one, and says how many remain. A timeout
+    /// takes nothing.
+    ///
+    /// # Errors
+    ///
+    /// As [`wait`](Self::wait); [`Error::OutOfRange`] unless `threshold` is from 1 to the length;
+    /// [`Error::InvalidArgument`] above 1 if a stream may queue events that wake nobody.
+    #[inline]
+    pub fn wait_for(&self, threshold: usize, timeout: Option<Duration>) -> Result<(Event, usize)> {
+        let mut found = None;
+        self.queue().wait(threshold, timeout, &mut found)?;
+        found.ok_or(Error::TimedOut)
+    }
+
+    /// The events as an asynchronous stream.
+    pub fn events(&self) -> Events {
+        Events::new(self.clone())
+    }
+
+    /// A descriptor that is readable while there are events. An EVD has none until this is called.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfDescriptors`].
+    pub fn descriptor(&self) -> Result<Descriptor> {
+        let queue = self.queue();
+        Descriptor::get(&self.0.descriptor, &queue.feeders, |flag| {
+            let (mut tail, mut head) = queue.lock();
+            if tail.holds(1) || tail.closed {
+                flag.ring();
+            }
+            (tail.flag, head.flagged) = (Some(flag), true);
+        })
+    }
+
+    /// Queues an [`Event::Software`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::QueueFull`] or [`Error::Closed`].
+    #[inline]
+    pub fn post(&self, value: u64) -> Result<()> {
+        self.post_batch(&[value]).map(drop)
+    }
+
+    /// Queues as many of `values` as fit, in order, and returns how many.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::QueueFull`] if none fits, or [`Error::Closed`].
+    #[inline]
+    pub fn post_batch(&self, values: &[u64]) -> Result<usize> {
+        let Port { source, route } = &self.0.software;
+        let mut after = Aftermath::default();
+        let tail = route.queue.ring.tail();
+        let result = if source.follows(route) {
+            Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values)
+        } else {
+            drop(tail);
+            source.with_tail(&mut source.current(), |route, tail| {
+                Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values)
+            })
+        };
+        after.run();
+        result
+    }
+
+    /// Queues an [`Event::Software`], waiting for room.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`], [`Error::Closed`] or [`Error::InUpcall`].
+    #[inline]
+    pub fn post_wait(&self, value: u64, timeout: Option<Duration>) -> Result<()> {
+        let attempt =
+            || Some(self.post(value)).filter(|it| !matches!(it, Err(Error::QueueFull { .. })));
+        attempt().unwrap_or_else(|| {
+            progress::block(&[][..], timeout, |sleeper| {
+                sleeper.inspect(|parker| self.0.software.source.subscribe(parker));
+                attempt()
+            })?
+        })
+    }
+
+    /// The stream of this EVD's software events, wherever it is routed now.
+    pub fn software_stream(&self) -> Stream {
+        self.0.software.stream()
+    }
+
+    /// Moves `streams`, with their queued events, from this EVD to `into`. It works under traffic
+    /// and loses nothing. Its cost grows with the events queued on both.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotRouted`] if one of the streams feeds some other EVD, or [`Error::Closed`] if
+    /// `into` is. Nothing moves then.
+    pub fn split(&self, streams: impl IntoIterator<Item = Stream>, into: &Self) -> Result<()> {
+        relocate(self.queue(), into.queue(), Some(&Vec::from_iter(streams)))
+    }
+
+    /// Moves every stream of `other` into this EVD, its software events included, interleaving
+    /// what is queued in the order that it happened. Merging what was just split restores each
+    /// connection's order exactly.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Closed`] if this EVD is.
+    pub fn merge(&self, other: &Self) -> Result<()> {
+        relocate(other.queue(), self.queue(), None)
+    }
+
+    /// Sends the events to `handler`, starting with those that are queued, in order. It waits for
+    /// running calls of an earlier handler, which it drops.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InUpcall`] or [`Error::Closed`].
+    pub fn set_handler(&self, handler: impl Handler, policy: Policy) -> Result<()> {
+        self.queue().replace_handler(Some((Box::new(handler), policy)))
+    }
+
+    /// Changes when the handler is called. It may be called from an upcall, and keeps the order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if there is no handler, or [`Error::Closed`].
+    pub fn set_policy(&self, policy: Policy) -> Result<()> {
+        self.queue().set_policy(policy)
+    }
+
+    /// Tears the handler down: waits for its running calls, and drops it. Later events queue. A
+    /// handler that holds a clone of its own EVD is freed only by this, or by closing the EVD.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InUpcall`] or [`Error::Closed`].
+    pub fn remove_handler(&self) -> Result<()> {
+        self.queue().replace_handler(None)
+    }
+
+    /// How many events are queued. It does not drive the lanes.
+    pub fn len(&self) -> usize {
+        self.queue().ring.tail().len()
+    }
+
+    /// Whether no event is queued. It does not drive the lanes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The length that was asked for: the bound on software posts and on thresholds.
+    pub fn capacity(&self) -> usize {
+        self.queue().ring.tail().capacity
+    }
+
+    /// Changes the length. No event is lost, even if more than `len` are queued.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`], or [`Error::Busy`] below the threshold of a blocked waiter.
+    pub fn resize(&self, len: usize) -> Result<()> {
+        Quantity::EvdLength.check(len, 1, Self::MAX_LEN)?;
+        let (mut tail, mut head) = self.queue().lock();
+        if len < head.owner {
+            return Err(Error::Busy);
+        }
+        (tail.capacity, head.capacity) = (len, len);
+        let more = len.saturating_sub(tail.len());
+        tail.reserve(&mut head, more);
+        head.room.wake_all();
+        Ok(())
+    }
+
+    /// While set, waits fail with [`Error::Unwaitable`], the current one included. Events still
+    /// arrive, and can be dequeued.
+    pub fn set_unwaitable(&self, unwaitable: bool) {
+        let mut after = Aftermath::default();
+        let (mut tail, mut head) = self.queue().lock();
+        head.unwaitable = unwaitable;
+        if unwaitable {
+            head.interrupted = true;
+            tail.wake_waiter(&mut after);
+        }
+        drop((head, tail));
+        after.run();
+    }
+
+    /// Its counters.
+    pub fn statistics(&self) -> Statistics {
+        let panics = self.queue().gate.panics.load(Relaxed);
+        let mut tail = self.queue().ring.tail();
+        Statistics {
+            depth: tail.len(),
+            high_water: tail.high_water,
+            wake_ups: tail.wake_ups,
+            panics,
+        }
+    }
+
+    /// [`abort`](Self::abort)s the EVD if nothing feeds it any more.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InUse`] while a listener, a subscription, another EVD's software stream, or an
+    /// endpoint before its final event is routed here.
+    pub fn close(&self) -> Result<()> {
+        self.queue().close(Some(self.0.software.source()))
+    }
+
+    /// Closes the EVD for all clones. Its waiter gets [`Error::Closed`], and events are dropped,
+    /// now and as they arrive: buffers return to their pools and incoming connections are rejected.
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+}
+
+impl Handle {
+    fn abort(&self) {
+        // Only a close that minds its feeders can fail.
+        let _ = self.software.route.queue.close(None);
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}
+
+impl Pusher<'_> {
+    #[inline]
+    fn push_software(&mut self, values: &[u64]) -> Result<usize> {
+        let capacity = self.tail.capacity;
+        if self.tail.closed {
+            return Err(Error::Closed);
+        }
+        let mut count = values.len();
+        if self.tail.holds((capacity + 1).saturating_sub(count)) && count > 0 {
+            count = count.min(capacity.saturating_sub(self.tail.len()));
+            if count == 0 {
+                return Err(Error::QueueFull { capacity });
+            }
+        }
+        values[..count].iter().for_each(|&value| self.push(Body::Software(value), false));
+        Ok(count)
+    }
+}

@@ -1,0 +1,34 @@
+//! From a stream to its consumer: queues, routes, and the ways to wait on them.
+//!
+//! # Lock order
+//!
+//! A queue's gate, a lane, a queue's tail, its head, then leaves: a route, a wait set's list,
+//! feeders, a parker. Two queues lock in address order. Whatever may run a consumer's code, such
+//! as a waker or a drop, goes into an [`Aftermath`](crate::progress::Aftermath) instead.
+
+mod descriptor;
+mod entry;
+mod evd;
+mod events;
+mod queue;
+mod relocate;
+mod ring;
+mod route;
+mod take;
+mod upcall;
+mod wait_set;
+
+pub use self::{
+    descriptor::Descriptor,
+    evd::{Evd, Statistics},
+    events::Events,
+    route::Stream,
+    upcall::{Handler, Policy},
+    wait_set::WaitSet,
+};
+pub(crate) use self::{
+    entry::{Body, Tallies},
+    queue::{Pusher, Queue},
+    route::{Notices, Port, Source, Traits},
+    upcall::in_upcall,
+};

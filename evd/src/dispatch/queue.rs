@@ -1,0 +1,248 @@
+//! The state behind an EVD, and its producing end.
+
+use std::{collections::VecDeque, sync::Arc, task::Waker};
+
+use slab::Slab;
+
+use super::{
+    Source,
+    entry::{Body, Entry},
+    ring::{self, Ring},
+    upcall::Gate,
+    wait_set::Membership,
+};
+use crate::{
+    Error, Result,
+    event::Origin,
+    os::Bell,
+    progress::{Aftermath, Deferred, Feeders, Parker},
+    sync::{Waiters, atomic::AtomicBool},
+};
+
+pub(super) type Tail<'a> = ring::Tail<'a, Entry, Inlet, Outlet>;
+pub(super) type Head<'a> = ring::Head<'a, Entry, Outlet>;
+
+pub(crate) struct Queue {
+    pub(super) ring: Ring<Entry, Inlet, Outlet>,
+    pub(super) gate: Gate,
+    /// Whether it is on its wait set's ready list. Written under the tail's lock.
+    pub(super) listed: AtomicBool,
+    pub(crate) feeders: Arc<Feeders>,
+}
+
+/// What producers need, under the tail's lock. Fields that [`Outlet`] repeats change under both.
+#[derive(Default)]
+#[repr(C)] // Hot fields first.
+pub(super) struct Inlet {
+    /// The last stamp. Stamps rise along a queue, and along a lane whatever queues it feeds.
+    pub(super) clock: u64,
+    pub(super) capacity: usize,
+    pub(super) high_water: usize,
+    pub(super) closed: bool,
+    /// Whether any of `tasks` is set.
+    pub(super) tasks_wait: bool,
+    /// The thread that is asleep, or about to be, and its threshold.
+    pub(super) waiter: Option<(Arc<Parker>, usize)>,
+    /// Keeps the descriptor readable.
+    pub(super) flag: Option<Arc<Bell>>,
+    pub(super) membership: Option<Membership>,
+    pub(super) tasks: Slab<Option<Waker>>,
+    pub(super) wake_ups: u64,
+}
+
+/// What consumers need, under the head's lock.
+#[derive(Default)]
+#[repr(C)] // Hot fields first.
+pub(super) struct Outlet {
+    pub(super) closed: bool,
+    pub(super) unwaitable: bool,
+    /// The current wait must end, even if the queue is waitable again by now.
+    pub(super) interrupted: bool,
+    pub(super) in_set: bool,
+    pub(super) flagged: bool,
+    /// The threshold of the wait that owns the queue, or 0.
+    pub(super) owner: usize,
+    pub(super) capacity: usize,
+    /// Posters that wait for an event to be taken.
+    pub(super) room: Waiters,
+    /// Every stream that is routed here, or has ended but may still have events here.
+    pub(super) streams: Slab<Attached>,
+    /// The ended ones, each with a stamp that none of its events exceeds.
+    pub(super) ended: VecDeque<(u64, u32)>,
+    /// How many live streams may queue events quietly.
+    pub(super) quiet_streams: usize,
+}
+
+pub(super) struct Attached {
+    pub(super) source: Arc<Source>,
+    pub(super) origin: Origin,
+    pub(super) ended: bool,
+}
+
+impl Queue {
+    pub(super) fn new(capacity: usize) -> Arc<Self> {
+        let inlet = Inlet { capacity, ..Inlet::default() };
+        let outlet = Outlet { capacity, ..Outlet::default() };
+        Arc::new(Self {
+            ring: Ring::new(capacity, inlet, outlet),
+            gate: Gate::default(),
+            listed: AtomicBool::new(false),
+            feeders: Arc::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> (Tail<'_>, Head<'_>) {
+        (self.ring.tail(), self.ring.head())
+    }
+
+    /// Tells whoever is waiting that there are events to take.
+    #[inline]
+    pub(super) fn announce(self: &Arc<Self>, tail: &mut Tail<'_>, after: &mut Aftermath) {
+        if tail.waiter.is_some() || tail.tasks_wait || self.gate.is_open() {
+            self.wake_consumers(tail, after);
+        } else {
+            self.mark_ready(tail, after);
+        }
+        if let Some(flag) = &tail.flag {
+            flag.ring();
+        }
+    }
+
+    #[cold]
+    fn wake_consumers(self: &Arc<Self>, tail: &mut Tail<'_>, after: &mut Aftermath) {
+        match tail.waiter.as_ref().map(|waiter| waiter.1) {
+            // A blocked waiter owns the queue, so the wait set stays silent.
+            Some(threshold) if tail.holds(threshold) => tail.wake_waiter(after),
+            Some(_) => {}
+            None => self.mark_ready(tail, after),
+        }
+        tail.wake_tasks(after);
+        if self.gate.is_open() {
+            after.push(Deferred::Backlog(self.clone()));
+        }
+    }
+
+    /// Closes the queue: discards its events, and ends every wait. With `only_if_unfed`, it refuses
+    /// while any live stream but that one is routed here.
+    pub(super) fn close(self: &Arc<Self>, only_if_unfed: Option<&Arc<Source>>) -> Result<()> {
+        let mut after = Aftermath::default();
+        {
+            let (mut tail, mut head) = self.lock();
+            if let Some(own) = only_if_unfed {
+                let feeds = |stream: &Attached| !stream.ended && !Arc::ptr_eq(&stream.source, own);
+                match head.streams.iter().filter(|(_, stream)| feeds(stream)).count() {
+                    0 => {}
+                    streams => return Err(Error::InUse { streams }),
+                }
+            }
+            (tail.closed, head.closed) = (true, true);
+            self.gate.shut();
+            let events: Vec<_> = std::iter::from_fn(|| head.take_one()).collect();
+            head.forget_ended();
+            head.room.wake_all();
+            tail.wake_waiter(&mut after);
+            tail.wake_tasks(&mut after);
+            tail.flag.iter().for_each(|flag| flag.ring());
+            self.leave_set(&mut tail, &mut head, &mut after);
+            after.discard((events, self.feeders.close()));
+        }
+        after.run();
+        self.gate.release_if_shut();
+        Ok(())
+    }
+}
+
+impl Inlet {
+    pub(super) fn wake_waiter(&mut self, after: &mut Aftermath) {
+        if let Some((parker, _)) = self.waiter.take() {
+            self.wake_ups += 1;
+            after.push(Deferred::Unpark(parker));
+        }
+    }
+
+    fn wake_tasks(&mut self, after: &mut Aftermath) {
+        if std::mem::take(&mut self.tasks_wait) {
+            for waker in self.tasks.iter_mut().filter_map(|(_, task)| task.take()) {
+                self.wake_ups += 1;
+                after.push(Deferred::Wake(waker));
+            }
+        }
+    }
+}
+
+/// Appends events of one stream under one hold of the tail's lock, and announces them once.
+pub(crate) struct Pusher<'a> {
+    pub(super) queue: &'a Arc<Queue>,
+    pub(super) tail: Tail<'a>,
+    pub(super) stream: u32,
+    pub(crate) after: &'a mut Aftermath,
+    loud: bool,
+}
+
+impl<'a> Pusher<'a> {
+    #[inline]
+    pub(super) fn new(
+        queue: &'a Arc<Queue>,
+        tail: Tail<'a>,
+        stream: u32,
+        after: &'a mut Aftermath,
+    ) -> Self {
+        Self { queue, tail, stream, after, loud: false }
+    }
+
+    /// Whether the queue's events go to a handler.
+    #[inline]
+    pub(crate) fn has_handler(&self) -> bool {
+        self.queue.gate.is_open()
+    }
+
+    /// Makes the next stamp later than `clock`, and returns the last one.
+    #[inline]
+    pub(crate) fn synchronise(&mut self, clock: u64) -> u64 {
+        self.tail.clock = self.tail.clock.max(clock);
+        self.tail.clock
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, body: Body, quiet: bool) {
+        if self.tail.closed {
+            return self.discard(body);
+        }
+        self.tail.clock += 1;
+        let stamp = self.tail.clock;
+        self.tail.push(stamp, Entry { body, stream: self.stream, quiet });
+        self.loud |= !quiet;
+    }
+
+    /// Takes the event on behalf of the consumer that has gone, which frees its slot.
+    #[cold]
+    fn discard(&mut self, body: Body) {
+        let mut head = self.queue.ring.head();
+        let event = head.retire(Entry { body, stream: self.stream, quiet: true });
+        head.room.wake_all();
+        match event {
+            crate::Event::Completion(done) => self.after.release(done.into_buffers()),
+            other => self.after.discard(other),
+        }
+    }
+}
+
+impl Drop for Pusher<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.tail.note_high_water();
+        if self.loud {
+            self.queue.announce(&mut self.tail, self.after);
+        }
+    }
+}
+
+impl Tail<'_> {
+    #[inline]
+    pub(super) fn note_high_water(&mut self) {
+        if self.holds(self.high_water + 1) {
+            self.high_water = self.len().max(self.high_water + 1);
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! A growable first-in, first-out ring with a lock at each end.
+//!
+//! Producers share the tail's lock and consumers the head's, so with one of each, a lock never
+//! leaves its core. The ends meet only in the slots: one cache line each, published by its first
+//! word. Whoever holds both locks may rearrange the ring, which is how it grows, splits and merges.
+//!
+//! # Invariants
+//!
+//! - Both ends have the same slots, a power of two of them.
+//! - Positions from the head's up to the tail's hold values; the rest are free.
+//! - A slot's word has the [`lap`] of a position exactly when that position has been filled.
+
+#![allow(unsafe_code)]
+
+use std::{
+    mem::MaybeUninit,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+};
+
+use crossbeam::utils::CachePadded;
+
+use crate::sync::{
+    SpinGuard, SpinLock, UnsafeCell,
+    atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Release},
+    },
+};
+
+#[repr(C, align(64))]
+struct Slot<T> {
+    /// The value's stamp, above one bit of [`lap`].
+    word: AtomicU64,
+    value: UnsafeCell<MaybeUninit<T>>,
+}
+
+// SAFETY: a slot's word hands its value from the tail to the head, and `Ring::taken` hands the slot
+// back, so one thread at a time touches the value.
+unsafe impl<T: Send> Sync for Slot<T> {}
+
+/// Flips each time round a ring of `len` slots, starting at 1 so that zeroed slots are free.
+#[inline]
+fn lap(position: u64, len: usize) -> u64 {
+    u64::from(position & len as u64 == 0)
+}
+
+/// One end of the ring, with the state that its lock also guards.
+#[repr(C)]
+struct End<T, S> {
+    slots: Arc<[Slot<T>]>,
+    position: u64,
+    /// The other end's position, as last seen.
+    other: u64,
+    state: S,
+}
+
+impl<T, S> End<T, S> {
+    #[inline]
+    fn slot(&self, position: u64) -> &Slot<T> {
+        &self.slots[position as usize & (self.slots.len() - 1)]
+    }
+}
+
+/// Stamped values of type `T`. The tail's lock also guards a `P`, and the head's a `C`.
+pub(super) struct Ring<T, P, C> {
+    tail: CachePadded<SpinLock<End<T, P>>>,
+    head: CachePadded<SpinLock<End<T, C>>>,
+    /// The head's position, for the tail to read.
+    taken: CachePadded<AtomicU64>,
+}
+
+fn allocate<T>(len: usize) -> Arc<[Slot<T>]> {
+    let free = |_| Slot { word: AtomicU64::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) };
+    (0..len.next_power_of_two()).map(free).collect()
+}
+
+impl<T, P, C> Ring<T, P, C> {
+    pub(super) fn new(len: usize, tail: P, head: C) -> Self {
+        let slots = allocate(len);
+        let tail = End { slots: slots.clone(), position: 0, other: 0, state: tail };
+        let head = End { slots, position: 0, other: 0, state: head };
+        let (tail, head) = (SpinLock::new(tail).into(), SpinLock::new(head).into());
+        Self { tail, head, taken: AtomicU64::new(0).into() }
+    }
+
+    /// Locks the tail. Lock it before the head, never after.
+    #[inline]
+    pub(super) fn tail(&self) -> Tail<'_, T, P, C> {
+        Tail { end: self.tail.lock(), ring: self }
+    }
+
+    #[inline]
+    pub(super) fn head(&self) -> Head<'_, T, C> {
+        Head { end: self.head.lock(), taken: &self.taken }
+    }
+}
+
+impl<T, P, C> Drop for Ring<T, P, C> {
+    fn drop(&mut self) {
+        let mut head = self.head();
+        while head.pop().is_some() {}
+    }
+}
+
+pub(super) struct Tail<'a, T, P, C> {
+    end: SpinGuard<'a, End<T, P>>,
+    ring: &'a Ring<T, P, C>,
+}
+
+impl<T, P, C> Tail<'_, T, P, C> {
+    /// How many values are queued. This reads the consumers' cache line.
+    #[inline]
+    pub(super) fn len(&mut self) -> usize {
+        self.end.other = self.ring.taken.load(Acquire);
+        (self.end.position - self.end.other) as usize
+    }
+
+    /// Whether at least `count` values are queued. Saying no is usually free.
+    #[inline]
+    pub(super) fn holds(&mut self, count: usize) -> bool {
+        (self.end.position - self.end.other) as usize >= count && self.len() >= count
+    }
+
+    /// Appends a value. If the ring is full this locks the head, to grow it.
+    #[inline]
+    pub(super) fn push(&mut self, stamp: u64, value: T) {
+        if self.holds(self.end.slots.len()) {
+            self.reserve(&mut self.ring.head(), 1);
+        }
+        let end = &mut *self.end;
+        let slot = end.slot(end.position);
+        // SAFETY: the ring is not full, so the head has finished with this slot, and it will not
+        // look inside again before the store below.
+        slot.value.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
+        slot.word.store(stamp << 1 | lap(end.position, end.slots.len()), Release);
+        end.position += 1;
+    }
+
+    /// Makes room, so that the next `more` pushes do not lock the head.
+    #[cold]
+    pub(super) fn reserve(&mut self, head: &mut Head<'_, T, C>, more: usize) {
+        assert!(std::ptr::eq(head.taken, &*self.ring.taken), "the head of another ring");
+        let needed = self.len() + more;
+        if needed <= self.end.slots.len() {
+            return;
+        }
+        let slots = allocate(needed);
+        (self.end.slots, self.end.position, self.end.other) = (slots.clone(), 0, 0);
+        while let Some((stamp, value)) = head.pop() {
+            self.push(stamp, value);
+        }
+        (head.end.slots, head.end.position, head.end.other) = (slots, 0, 0);
+        self.ring.taken.store(0, Release);
+    }
+}
+
+pub(super) struct Head<'a, T, C> {
+    end: SpinGuard<'a, End<T, C>>,
+    taken: &'a AtomicU64,
+}
+
+impl<T, C> Head<'_, T, C> {
+    /// The stamp of the value that is `index` places from the front, if there is one.
+    #[inline]
+    pub(super) fn stamp(&self, index: usize) -> Option<u64> {
+        let (position, len) = (self.end.position + index as u64, self.end.slots.len());
+        let word = self.end.slot(position).word.load(Acquire);
+        (index < len && word & 1 == lap(position, len)).then_some(word >> 1)
+    }
+
+    /// Applies `look` to the value that is `index` places from the front, if there is one.
+    #[inline]
+    pub(super) fn peek<R>(&mut self, index: usize, look: impl FnOnce(&T) -> R) -> Option<R> {
+        self.stamp(index)?;
+        let slot = self.end.slot(self.end.position + index as u64);
+        // SAFETY: the slot is filled, and stays so while the head is locked.
+        Some(slot.value.with_mut(|cell| look(unsafe { (*cell).assume_init_ref() })))
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<(u64, T)> {
+        let stamp = self.stamp(0)?;
+        let slot = self.end.slot(self.end.position);
+        // SAFETY: the slot is filled, and advancing the position below makes this its only read.
+        let value = slot.value.with_mut(|cell| unsafe { cell.read().assume_init() });
+        self.end.position += 1;
+        self.taken.store(self.end.position, Release);
+        Some((stamp, value))
+    }
+
+    /// How many values are queued. It looks at each slot once, however often it is called.
+    #[inline]
+    pub(super) fn len(&mut self) -> usize {
+        let mut len = self.end.other.saturating_sub(self.end.position) as usize;
+        while self.stamp(len).is_some() {
+            len += 1;
+        }
+        self.end.other = self.end.position + len as u64;
+        len
+    }
+}
+
+impl<T, P, C> Deref for Tail<'_, T, P, C> {
+    type Target = P;
+
+    #[inline]
+    fn deref(&self) -> &P {
+        &self.end.state
+    }
+}
+
+impl<T, P, C> DerefMut for Tail<'_, T, P, C> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut P {
+        &mut self.end.state
+    }
+}
+
+impl<T, C> Deref for Head<'_, T, C> {
+    type Target = C;
+
+    #[inline]
+    fn deref(&self) -> &C {
+        &self.end.state
+    }
+}
+
+impl<T, C> DerefMut for Head<'_, T, C> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut C {
+        &mut self.end.state
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn behaves_as_a_deque(steps in prop::collection::vec((0..9u64, 0..9usize), 0..60)) {
+            let (ring, mut model) = (Ring::new(1, (), ()), VecDeque::new());
+            let alive = Arc::new(());
+            for (pushes, pops) in steps {
+                for stamp in 0..pushes {
+                    ring.tail().push(stamp, alive.clone());
+                    model.push_back(stamp);
+                }
+                for _ in 0..pops {
+                    prop_assert_eq!(ring.head().pop().map(|(stamp, _)| stamp), model.pop_front());
+                }
+                prop_assert_eq!(ring.tail().len(), model.len());
+                prop_assert_eq!(ring.head().len(), model.len());
+            }
+            drop(ring);
+            prop_assert_eq!(Arc::strong_count(&alive), 1);
+        }
+    }
+}

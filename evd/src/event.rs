@@ -1,0 +1,226 @@
+//! The events that an EVD gives out.
+
+use std::{
+    fmt,
+    num::NonZeroU64,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use crate::{Completion, Error, Incoming};
+
+/// Something that happened. It fits a cache line.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A peer asks to connect.
+    Incoming(Incoming),
+    /// A connection was established, or has ended.
+    Connection(ConnectionEvent),
+    /// A post has ended, and gives its buffers back.
+    Completion(Completion),
+    /// An adapter, endpoint or shared queue reports something that belongs to no post.
+    Async(AsyncEvent),
+    /// A value from [`Evd::post`](crate::Evd::post).
+    Software(u64),
+}
+
+const _: () = assert!(size_of::<Event>() <= 64);
+
+impl Event {
+    /// The endpoint that the event is about, if any.
+    pub fn endpoint(&self) -> Option<EndpointId> {
+        match self {
+            Self::Connection(event) => Some(event.endpoint()),
+            Self::Completion(event) => Some(event.endpoint()),
+            Self::Async(event) => event.endpoint(),
+            Self::Incoming(_) | Self::Software(_) => None,
+        }
+    }
+}
+
+/// Names one endpoint, and no other for the life of the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EndpointId(NonZeroU64);
+
+impl EndpointId {
+    /// Stands in where a stream belongs to no endpoint.
+    const NONE: Self = Self(NonZeroU64::MAX);
+
+    pub(crate) fn fresh() -> Self {
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        Self(NonZeroU64::MIN.saturating_add(ISSUED.fetch_add(1, Relaxed)))
+    }
+
+    /// The id as a number, from 1 up.
+    pub fn get(self) -> u64 {
+        self.0.get()
+    }
+}
+
+impl fmt::Display for EndpointId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Whose stream an event belongs to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub(crate) endpoint: EndpointId,
+    pub(crate) token: u64,
+}
+
+impl Origin {
+    pub(crate) fn without_endpoint(token: u64) -> Self {
+        Self { endpoint: EndpointId::NONE, token }
+    }
+}
+
+/// What became of a connection. Every change but `Established` is final.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Change {
+    /// The connection carries data.
+    Established,
+    /// One side disconnected, or this side gave up its attempt.
+    Disconnected,
+    /// The peer's consumer rejected the attempt.
+    Rejected,
+    /// The attempt failed for another reason, such as no listener or a full backlog.
+    Refused,
+    /// The peer's address could not be resolved or reached.
+    Unreachable,
+    /// The attempt outlasted its timeout.
+    TimedOut,
+    /// This side accepted, but the connection was never established.
+    AcceptFailed,
+    /// An established connection failed.
+    Broken,
+}
+
+/// A [`Change`] with what came with it.
+#[derive(Debug)]
+pub(crate) struct Notice {
+    pub(crate) change: Change,
+    pub(crate) private_data: Vec<u8>,
+    pub(crate) cause: Option<Error>,
+}
+
+/// A connection was established, or has ended.
+#[derive(Debug)]
+pub struct ConnectionEvent {
+    pub(crate) origin: Origin,
+    pub(crate) notice: Box<Notice>,
+}
+
+impl ConnectionEvent {
+    /// The endpoint whose connection changed.
+    pub fn endpoint(&self) -> EndpointId {
+        self.origin.endpoint
+    }
+
+    /// The endpoint's token.
+    pub fn token(&self) -> u64 {
+        self.origin.token
+    }
+
+    /// What happened.
+    pub fn change(&self) -> Change {
+        self.notice.change
+    }
+
+    /// Whether this is the endpoint's last event, on any of its streams.
+    pub fn is_final(&self) -> bool {
+        self.change() != Change::Established
+    }
+
+    /// What the peer sent with its accept or reject. Empty on the accepting side.
+    pub fn private_data(&self) -> &[u8] {
+        &self.notice.private_data
+    }
+
+    /// Why the connection failed. Established, disconnected and rejected have no cause.
+    pub fn cause(&self) -> Option<&Error> {
+        self.notice.cause.as_ref()
+    }
+}
+
+impl fmt::Display for ConnectionEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.change() {
+            Change::Established => "established",
+            Change::Disconnected => "disconnected",
+            Change::Rejected => "rejected by the peer",
+            Change::Refused => "refused",
+            Change::Unreachable => "unreachable",
+            Change::TimedOut => "no answer",
+            Change::AcceptFailed => "accept failed",
+            Change::Broken => "broken",
+        })?;
+        self.cause().map_or(Ok(()), |cause| write!(f, ": {cause}"))
+    }
+}
+
+/// What an [`AsyncEvent`] reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AsyncKind {
+    /// The device has failed or was removed. Every connection on it ends.
+    DeviceFailed,
+    /// The port came up.
+    PortUp,
+    /// The port went down.
+    PortDown,
+    /// One of the port's addresses or partition keys changed.
+    AddressChanged,
+    /// The subnet manager changed or restarted.
+    SubnetChanged,
+    /// The device found an endpoint or a queue unusable.
+    QueueFailed,
+    /// The peer used a key, range or right that it does not have.
+    AccessViolation,
+    /// The peer sent a request that makes no sense.
+    InvalidRequest,
+    /// The connection moved to another path, or failed to.
+    PathChanged,
+    /// A shared receive queue holds fewer buffers than its low watermark.
+    LowWatermark,
+    /// Something that only [`AsyncEvent::code`] identifies.
+    Other,
+}
+
+/// Something that belongs to no post. Repeats are counted in one event until it is taken.
+#[derive(Debug)]
+pub struct AsyncEvent {
+    pub(crate) origin: Origin,
+    pub(crate) kind: AsyncKind,
+    pub(crate) code: u32,
+    pub(crate) count: u64,
+}
+
+impl AsyncEvent {
+    /// The endpoint concerned, unless the event is an adapter's or a shared queue's.
+    pub fn endpoint(&self) -> Option<EndpointId> {
+        Some(self.origin.endpoint).filter(|&id| id != EndpointId::NONE)
+    }
+
+    /// The token of the endpoint, adapter or shared queue.
+    pub fn token(&self) -> u64 {
+        self.origin.token
+    }
+
+    /// What happened.
+    pub fn kind(&self) -> AsyncKind {
+        self.kind
+    }
+
+    /// The provider's own number for it.
+    pub fn code(&self) -> u32 {
+        self.code
+    }
+
+    /// How many times it happened; at least once.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+}

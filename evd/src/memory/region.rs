@@ -1,0 +1,181 @@
+//! Memory that a program registered itself.
+
+#![allow(unsafe_code)]
+
+use std::{fmt, ptr::NonNull};
+
+use super::{
+    Buffer, Frozen, Pool,
+    span::{MAX_SPAN, Registered, Span, Store, View},
+};
+use crate::{Error, Quantity, Refused, Result, error::check_bounds};
+
+bitflags::bitflags! {
+    /// What a registration allows, beyond reading by the local adapter.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u8 {
+        /// Local receives and reads may land in it.
+        const LOCAL_WRITE = 1 << 0;
+        /// Peers may read it.
+        const REMOTE_READ = 1 << 1;
+        /// Peers may write it.
+        const REMOTE_WRITE = 1 << 2;
+        /// Peers may use atomics on it.
+        const REMOTE_ATOMIC = 1 << 3;
+    }
+}
+
+impl Access {
+    /// Whether the adapter may change the memory.
+    pub fn writes(self) -> bool {
+        self.intersects(Self::LOCAL_WRITE | Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)
+    }
+}
+
+/// Where the bytes of a registration live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// In this process's address space.
+    Host {
+        /// The first byte.
+        start: *mut u8,
+        /// How many bytes.
+        len: usize,
+    },
+}
+
+impl Source {
+    /// The bytes that `memory` points to.
+    pub fn host(memory: *mut [u8]) -> Self {
+        Self::Host { start: memory.cast(), len: memory.len() }
+    }
+
+    pub(super) fn extent(self) -> (NonNull<u8>, usize) {
+        let Self::Host { start, len } = self;
+        (NonNull::new(start).unwrap_or(NonNull::dangling()), len)
+    }
+}
+
+/// Memory of any size, registered for local use. Turn it into the form that you want to post.
+pub struct Region {
+    /// The only view, unless `raw_buffer` made more.
+    view: View,
+}
+
+impl Region {
+    /// # Safety
+    ///
+    /// Nothing else refers to the memory, and it is writable if the region is turned into a buffer
+    /// or a pool.
+    pub(super) unsafe fn new(memory: Registered) -> Self {
+        let len = memory.len();
+        let view = Store::new(memory, 1, len).lend();
+        Self { view: view.unwrap_or_else(|| unreachable!("a new store has a free chunk")) }
+    }
+
+    pub(super) fn reclaim(mut buffer: Buffer) -> Result<Self, Buffer> {
+        let len = buffer.len();
+        buffer.0.resize(usize::MAX);
+        match buffer.0.into_view().into_registered() {
+            // SAFETY: the memory backed a buffer, and that was the last reference to it.
+            Ok(memory) => Ok(unsafe { Self::new(memory) }),
+            Err(view) => {
+                // SAFETY: these are the bytes that the buffer held a moment ago.
+                let mut span = unsafe { Span::writable(view) };
+                span.resize(len);
+                Err(Buffer(span))
+            }
+        }
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.view.len()
+    }
+
+    /// The address of its first byte.
+    pub fn address(&self) -> usize {
+        self.view.address()
+    }
+
+    /// One buffer that holds all of its bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] from 4 GiB up. Use [`into_pool`](Self::into_pool) for those.
+    pub fn into_buffer(self) -> Result<Buffer, Refused<Self>> {
+        if let Err(error) = Quantity::BufferSize.check(self.size(), 0, MAX_SPAN) {
+            return Err(Refused::new(error, self));
+        }
+        // SAFETY: a region is the only view of writable memory.
+        Ok(Buffer(unsafe { Span::writable(self.view) }))
+    }
+
+    /// A pool of as many buffers of `size` bytes as fit, end to end.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if none fits, or more than [`u32::MAX`].
+    pub fn into_pool(self, size: usize) -> Result<Pool, Refused<Self>> {
+        let count = Quantity::BufferSize
+            .check(size, 1, self.size().min(MAX_SPAN))
+            .and_then(|size| Quantity::BufferCount.check(self.size() / size, 1, u32::MAX as usize));
+        match count {
+            Ok(count) => {
+                let memory = self.into_registered()?;
+                // SAFETY: a region is the only view of writable memory.
+                Ok(unsafe { Pool::new(memory, count as u32, size, size) })
+            }
+            Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    /// All of its bytes, read-only.
+    pub fn freeze(self) -> Frozen {
+        Frozen(self.view)
+    }
+
+    /// Deregisters the memory and gives back what [`Zone::register`](crate::Zone::register) took.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if that was not an `M`.
+    pub fn into_inner<M: 'static>(self) -> Result<M, Refused<Self>> {
+        self.into_registered()?.into_owner().map_err(|memory| {
+            let error = Error::InvalidArgument("the region was registered from another type");
+            // SAFETY: this is the memory of the region that was just taken apart.
+            Refused::new(error, unsafe { Self::new(memory) })
+        })
+    }
+
+    fn into_registered(self) -> Result<Registered, Refused<Self>> {
+        let error = Error::InvalidArgument("raw buffers of this region are still alive");
+        self.view.into_registered().map_err(|view| Refused::new(error, Self { view }))
+    }
+
+    /// A buffer over `len` bytes at `offset`, for programs that manage memory as C does.
+    ///
+    /// # Safety
+    ///
+    /// While the buffer lives, the region is not turned into anything else. The buffer is
+    /// dereferenced only when nothing else uses those bytes, and is written or posted as a
+    /// destination only if they were registered with [`Access::LOCAL_WRITE`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] or [`Error::OutOfRange`].
+    #[inline]
+    pub unsafe fn raw_buffer(&self, offset: usize, len: usize) -> Result<Buffer> {
+        check_bounds(offset as u64, len as u64, self.size() as u64)?;
+        Quantity::BufferSize.check(len, 0, MAX_SPAN)?;
+        // SAFETY: the caller keeps uses of overlapping buffers apart.
+        Ok(Buffer(unsafe { Span::writable(self.view.clone().narrow(offset, len)) }))
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes at {:#x})", self.size(), self.address())
+    }
+}

@@ -1,0 +1,73 @@
+//! Work that must wait until every lock is released.
+
+use std::{cell::Cell, mem, sync::Arc, task::Waker};
+
+use super::Parker;
+use crate::{Buffers, dispatch::Queue, sync::thread_local};
+
+/// Something that may run a consumer's code, take other locks, or make a slow system call.
+pub(crate) enum Deferred {
+    Unpark(Arc<Parker>),
+    Wake(Waker),
+    /// The queue has events for its handler, and a driver must be asked to deliver them.
+    Backlog(Arc<Queue>),
+    Release(Buffers),
+    Discard(Box<dyn Send>),
+}
+
+/// Collected under locks, and [`run`](Self::run) after them.
+#[derive(Default)]
+pub(crate) struct Aftermath(Vec<Deferred>);
+
+thread_local! {
+    /// An empty list that keeps its capacity, so that the steady state allocates nothing.
+    #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
+    static SPARE: Cell<Vec<Deferred>> = Cell::new(Vec::new());
+}
+
+impl Aftermath {
+    #[inline]
+    pub(crate) fn push(&mut self, deferred: Deferred) {
+        if self.0.capacity() == 0 {
+            self.0 = SPARE.try_with(Cell::take).unwrap_or_default();
+        }
+        self.0.push(deferred);
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, buffers: Buffers) {
+        self.push(Deferred::Release(buffers));
+    }
+
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.push(Deferred::Discard(Box::new(value)));
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn run(self) {
+        if self.is_empty() {
+            // It has never held anything, so there is nothing to free.
+            return mem::forget(self);
+        }
+        self.run_all();
+    }
+
+    fn run_all(mut self) {
+        for deferred in self.0.drain(..) {
+            match deferred {
+                Deferred::Unpark(parker) => parker.unpark(),
+                Deferred::Wake(waker) => waker.wake(),
+                Deferred::Backlog(queue) => queue.feeders.request_backlog(&queue),
+                Deferred::Release(buffers) => drop(buffers),
+                Deferred::Discard(value) => drop(value),
+            }
+        }
+        // This fails only while the thread is exiting.
+        let _ = SPARE.try_with(|spare| spare.set(self.0));
+    }
+}

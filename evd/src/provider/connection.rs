@@ -1,0 +1,126 @@
+//! A driver's view of one connection.
+
+use std::{any::Any, fmt, sync::Arc};
+
+use super::{Domain, End, Settings, SharedReceives, Ticket, Verdict, Work};
+use crate::{
+    AsyncKind,
+    connection::{Record, Side},
+    progress::Aftermath,
+};
+
+/// One connection's work queues, and where to report on it.
+///
+/// Reports may come in any order. The library holds back what would be premature, and ignores what
+/// comes too late to matter. Completing a ticket twice, or with a verdict that does not fit its
+/// work, breaks the connection with [`Error::Provider`](crate::Error::Provider).
+pub struct Connection<'a> {
+    pub(super) record: &'a mut Record,
+    pub(super) after: &'a mut Aftermath,
+}
+
+impl Connection<'_> {
+    /// What the endpoint was created with.
+    #[inline]
+    pub fn settings(&self) -> &Settings {
+        &self.record.settings
+    }
+
+    /// The endpoint's zone, if [`open_domain`](super::Provider::open_domain) made it a `D`.
+    pub fn domain<D: Domain>(&self) -> Option<Arc<D>> {
+        (self.record.zone.domain().clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// The endpoint's shared receive queue, if it has one and the device keeps it as an `S`.
+    pub fn shared_receives<S: SharedReceives>(&self) -> Option<Arc<S>> {
+        let device = self.record.shared.as_ref()?.device.clone()?;
+        (device as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// The request that [`take_request`](Self::take_request) would take.
+    #[inline]
+    pub fn peek_request(&self) -> Option<&Work> {
+        self.record.sequencer.peek(Side::Requests)
+    }
+
+    /// Takes the next request, in post order. There is none before the connection is established,
+    /// or once it has failed, ended or been disconnected abruptly.
+    #[inline]
+    pub fn take_request(&mut self) -> Option<(Ticket, &Work)> {
+        self.record.sequencer.take(Side::Requests)
+    }
+
+    /// Takes the next receive, in post order. If there is none, the doorbell rings when there is.
+    ///
+    /// With a shared queue, take one only when a message has come for it.
+    #[inline]
+    pub fn take_receive(&mut self) -> Option<(Ticket, &Work)> {
+        if self.record.shared.is_some() {
+            self.record.borrow_shared(None, self.after)?;
+        }
+        self.record.sequencer.take(Side::Receives)
+    }
+
+    /// Takes the receive that was given to [`SharedReceives::post`] as `slot`.
+    pub fn claim_shared(&mut self, slot: u32) -> Option<Ticket> {
+        self.record.borrow_shared(Some(slot), self.after)?;
+        self.record.sequencer.take_borrowed()
+    }
+
+    /// A request that was taken and is not yet completed.
+    #[inline]
+    pub fn request(&self, ticket: Ticket) -> Option<&Work> {
+        self.record.sequencer.get(Side::Requests, ticket)
+    }
+
+    /// A receive that was taken and is not yet completed.
+    #[inline]
+    pub fn receive(&self, ticket: Ticket) -> Option<&Work> {
+        self.record.sequencer.get(Side::Receives, ticket)
+    }
+
+    /// How many requests are not yet completed, taken or not.
+    #[inline]
+    pub fn unfinished_requests(&self) -> usize {
+        self.record.sequencer.unfinished_requests()
+    }
+
+    /// Ends a request. Its memory must not be touched again.
+    #[inline]
+    pub fn complete_request(&mut self, ticket: Ticket, verdict: Verdict) {
+        self.record.sequencer.complete(Side::Requests, ticket, verdict);
+    }
+
+    /// Ends a receive. Its memory must not be touched again.
+    #[inline]
+    pub fn complete_receive(&mut self, ticket: Ticket, verdict: Verdict) {
+        self.record.sequencer.complete(Side::Receives, ticket, verdict);
+    }
+
+    /// The connection carries data. The connecting side passes what the peer accepted with.
+    pub fn established(&mut self, private_data: &[u8]) {
+        self.record.sequencer.establish(private_data);
+    }
+
+    /// Reports something that belongs to no post, with the provider's own code.
+    pub fn report(&mut self, kind: AsyncKind, code: u32) {
+        self.record.sequencer.report(kind, code);
+    }
+
+    /// Says why the connection is over. The first reason counts. Work that was taken may still
+    /// complete, and no more is accepted.
+    pub fn end(&mut self, reason: End) {
+        self.record.sequencer.end(reason);
+    }
+
+    /// The driver has finished with the connection, its key and all of its memory.
+    pub fn drained(self) {
+        self.record.sequencer.drain();
+    }
+}
+
+impl fmt::Debug for Connection<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({})", self.record.id)
+    }
+}

@@ -1,0 +1,179 @@
+//! A lane's connections and listeners, and the delivery of what its driver reported.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+};
+
+use slab::Slab;
+
+use super::{ConnectRequest, Connection, ConnectionKey, Driver, ListenerKey};
+use crate::{
+    Address, AsyncKind, Disconnect, EndpointId, StreamKind,
+    adapter::AdapterCore,
+    connection::{Delivery, Record},
+    dispatch::{Body, Port},
+    error::opaque_debug,
+    listener::Listening,
+    progress::{Aftermath, LaneCore},
+    sync::Waiters,
+};
+
+/// The library's side of a lane, lent to its [`Driver`] for each call.
+pub struct Context {
+    pub(crate) records: Slab<Record>,
+    /// Connections that were touched since they were last delivered for.
+    touched: Vec<ConnectionKey>,
+    /// Connections whose next events go to a handler.
+    upcalls: VecDeque<ConnectionKey>,
+    /// The lane's last stamp.
+    clock: u64,
+    pub(crate) after: Aftermath,
+    /// Threads that wait for any connection to move on, such as for a free slot.
+    pub(crate) onlookers: Waiters,
+    pub(crate) listeners: Slab<Listening>,
+    pub(crate) closed: bool,
+    lane: Weak<LaneCore>,
+    adapter: Arc<AdapterCore>,
+}
+
+opaque_debug!(Context);
+
+impl Context {
+    /// A connection that is not yet drained.
+    #[inline]
+    pub fn connection(&mut self, key: ConnectionKey) -> Option<Connection<'_>> {
+        let record = self.records.get_mut(key.0 as usize).filter(|it| it.sequencer.is_driven())?;
+        record.touch(&mut self.touched);
+        Some(Connection { record, after: &mut self.after })
+    }
+
+    /// Offers a peer's request to a listener's consumer. If the backlog is full, the request is
+    /// dropped, which refuses it.
+    pub fn incoming(
+        &mut self,
+        listener: ListenerKey,
+        request: Box<dyn ConnectRequest>,
+        peer: (Address, u64),
+        private_data: &[u8],
+    ) {
+        match self.listeners.get_mut(listener.0 as usize) {
+            Some(listening) => {
+                listening.offer(request, peer, private_data, &self.adapter, &mut self.after);
+            }
+            None => self.after.discard(request),
+        }
+    }
+
+    /// Reports something about the whole adapter, with the provider's own code. One lane should
+    /// report each occurrence.
+    pub fn report(&mut self, kind: AsyncKind, code: u32) {
+        self.adapter.report(kind, code, &mut self.after);
+    }
+
+    pub(crate) fn new(lane: Weak<LaneCore>, adapter: Arc<AdapterCore>) -> Self {
+        Self {
+            records: Slab::new(),
+            touched: Vec::new(),
+            upcalls: VecDeque::new(),
+            clock: 0,
+            after: Aftermath::default(),
+            onlookers: Waiters::default(),
+            listeners: Slab::new(),
+            closed: false,
+            lane,
+            adapter,
+        }
+    }
+
+    /// The record of an endpoint whose final event has not been delivered.
+    #[inline]
+    pub(crate) fn record(&mut self, key: ConnectionKey, id: EndpointId) -> Option<&mut Record> {
+        self.records.get_mut(key.0 as usize).filter(|record| record.id == id)
+    }
+
+    /// Makes the next [`settle`](Self::settle) look at a connection.
+    pub(crate) fn touch(&mut self, key: ConnectionKey) {
+        self.records[key.0 as usize].touch(&mut self.touched);
+    }
+
+    /// Tells the driver of new work, if it has the connection.
+    #[inline]
+    pub(crate) fn ring(&mut self, driver: &mut dyn Driver, key: ConnectionKey) {
+        if self.records[key.0 as usize].sequencer.is_driven() {
+            driver.doorbell(self, key);
+        }
+    }
+
+    /// Queues every event that has become due.
+    #[inline]
+    pub(crate) fn settle(&mut self, driver: &mut dyn Driver) {
+        if !self.touched.is_empty() {
+            self.deliver(driver);
+        }
+    }
+
+    fn deliver(&mut self, driver: &mut dyn Driver) {
+        // The list may grow meanwhile, since the driver is called.
+        let mut next = 0;
+        while let Some(&key) = self.touched.get(next) {
+            next += 1;
+            let index = key.0 as usize;
+            if self.records[index].sequencer.take_wants_doorbell() {
+                driver.doorbell(self, key);
+            }
+            if self.records[index].sequencer.take_wants_abort() {
+                driver.disconnect(self, key, Disconnect::Abrupt);
+            }
+            match self.records[index].deliver(&mut self.clock, &self.lane, &mut self.after) {
+                Delivery::UpToDate => {}
+                Delivery::NeedsUpcall => self.upcalls.push_back(key),
+                Delivery::Finished => self.after.discard(self.records.remove(index)),
+            }
+        }
+        self.touched.clear();
+        self.onlookers.wake_all();
+    }
+
+    #[inline]
+    pub(crate) fn has_upcalls(&self) -> bool {
+        !self.upcalls.is_empty()
+    }
+
+    /// Enough runs for everything that is due now: each connection may have a few on each stream.
+    pub(crate) fn upcall_budget(&self) -> usize {
+        self.upcalls.len() * 2 * StreamKind::ALL.len()
+    }
+
+    /// Moves one connection's next events into `run`, and lends out the port that they go through.
+    pub(crate) fn begin_upcall(
+        &mut self,
+        run: &mut VecDeque<Body>,
+    ) -> Option<((ConnectionKey, StreamKind), Port)> {
+        let key = self.upcalls.pop_front()?;
+        let (kind, port) = self.records[key.0 as usize].begin_upcall(run, &mut self.after)?;
+        Some(((key, kind), port))
+    }
+
+    /// Takes the port back, and queues whatever the handler did not get.
+    pub(crate) fn end_upcall(
+        &mut self,
+        (key, kind): (ConnectionKey, StreamKind),
+        port: Port,
+        run: &mut VecDeque<Body>,
+    ) {
+        self.records[key.0 as usize].end_upcall(kind, port, run, &mut self.clock, &mut self.after);
+        self.touch(key);
+    }
+
+    /// Ends everything. The driver must be gone.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        self.listeners.clear();
+        for (_, record) in &mut self.records {
+            record.sequencer.disconnect(Disconnect::Abrupt);
+            record.sequencer.drain();
+            record.touch(&mut self.touched);
+        }
+    }
+}

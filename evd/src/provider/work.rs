@@ -1,0 +1,114 @@
+//! A post, as its provider sees it.
+
+use super::Operation;
+use crate::{Fault, Flags, Post};
+
+/// Names a post within its queue. Tickets count up in post order, and wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u32);
+
+impl Ticket {
+    /// The ticket of the following post.
+    #[inline]
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1))
+    }
+}
+
+/// An accepted post. The library has checked its zone, rights and sizes.
+#[derive(Debug)]
+pub struct Work {
+    pub(crate) post: Post,
+    pub(crate) verdict: Option<Verdict>,
+}
+
+/// One segment of a [`Work`]. See [`Provider`](super::Provider) for when it may be touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extent {
+    /// Its first byte.
+    pub start: *mut u8,
+    /// How many bytes; it may be 0.
+    pub len: usize,
+    /// The [`local_key`](super::Registration::local_key) of its registration.
+    pub key: u32,
+}
+
+impl Work {
+    #[inline]
+    pub(crate) fn new(mut post: Post) -> Self {
+        post.open_destination();
+        Self { post, verdict: None }
+    }
+
+    /// What to do.
+    #[inline]
+    pub fn operation(&self) -> &Operation {
+        &self.post.operation
+    }
+
+    /// The post's flags. A provider acts on [`Flags::FENCE`] and [`Flags::SOLICITED`], and
+    /// completes every post whatever the others say.
+    #[inline]
+    pub fn flags(&self) -> Flags {
+        self.post.flags
+    }
+
+    /// The bytes to send, write or read, or the most to receive. 0 for an atomic.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.post.buffers.len()
+    }
+
+    /// Its memory, in order. The lengths add up to [`size`](Self::size).
+    #[inline]
+    pub fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
+        self.post.buffers.spans().iter().map(|span| Extent {
+            start: span.start().as_ptr(),
+            len: span.len(),
+            key: span.local_key(),
+        })
+    }
+
+    /// The memory of `len` bytes from `offset`, or as many as there are, without empty extents.
+    #[inline]
+    pub fn range(&self, mut offset: usize, mut len: usize) -> impl Iterator<Item = Extent> {
+        self.extents().filter_map(move |extent| {
+            let skipped = offset.min(extent.len);
+            let taken = len.min(extent.len - skipped);
+            (offset, len) = (offset - skipped, len - taken);
+            let start = extent.start.wrapping_add(skipped);
+            (taken > 0).then_some(Extent { start, len: taken, key: extent.key })
+        })
+    }
+}
+
+/// How a provider says that a post ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// A send, write or read succeeded.
+    Done,
+    /// An atomic succeeded, and found this value.
+    Fetched(u64),
+    /// A message landed in a receive.
+    Received {
+        /// Its length.
+        len: u32,
+        /// Whether the sender marked it [`Flags::SOLICITED`].
+        solicited: bool,
+    },
+    /// A write with immediate data spent a receive.
+    Notified {
+        /// How many bytes the peer wrote.
+        len: u32,
+        /// The data.
+        immediate: u32,
+        /// Whether the sender marked it [`Flags::SOLICITED`].
+        solicited: bool,
+    },
+    /// It failed, with the provider's own code. The driver must go on to drain the connection.
+    Failed(Fault, u32),
+    /// The transport gave it up. Saying so is optional, since the drain flushes whatever is left.
+    Flushed,
+}

@@ -1,0 +1,103 @@
+//! Opens adapters by name. Each kind of adapter has a file beside this one.
+
+use std::sync::Arc;
+
+use dapl_ats::Resolver;
+
+use crate::{Adapter, AdapterBuilder, Error, Progress, Result};
+
+/// A kind of adapter: what comes before the colon of its name.
+struct Kind {
+    name: &'static str,
+    /// Given what follows the colon, trimmed; empty if there is nothing.
+    open: fn(&str, &Options) -> Result<AdapterBuilder>,
+    /// Must not open a device.
+    list: fn() -> Result<Vec<Listing>>,
+}
+
+const KINDS: &[Kind] = &[];
+
+/// Opens an adapter with the default [`Options`].
+///
+/// | Name | Transport |
+/// |---|---|
+/// | `tcp:ADDRESS` | iWARP in software, from a local IPv4 or IPv6 address |
+/// | `shm` | the same over shared memory, between processes on one host |
+/// | `verbs:NAME` | an RDMA device, by interface, device or address; needs the feature `verbs` |
+/// | `sim` | a simulated fabric within this process |
+///
+/// The kind may be in any letter case, and a space may stand for the colon.
+///
+/// # Errors
+///
+/// [`Error::UnknownAdapter`], or what the provider finds wrong.
+pub fn open(name: &str) -> Result<Adapter> {
+    Options::new().open(name)
+}
+
+/// The adapters on this machine. Listing opens no device.
+///
+/// # Errors
+///
+/// If the system will not say what it has.
+pub fn adapters() -> Result<Vec<Listing>> {
+    KINDS.iter().try_fold(Vec::new(), |all, kind| Ok([all, (kind.list)()?].concat()))
+}
+
+/// An adapter that [`open`] knows.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The name that opens it.
+    pub name: String,
+    /// What else is known without opening it, as pairs such as `("interface", "eth0")`.
+    pub details: Vec<(&'static str, String)>,
+}
+
+/// How to open an adapter.
+#[derive(Clone, Default)]
+#[must_use = "call `open` to open an adapter"]
+pub struct Options {
+    progress: Progress,
+    resolver: Option<Arc<dyn Resolver>>,
+}
+
+impl Options {
+    /// Automatic progress, and each provider's own way to resolve addresses.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Chooses whether there is a helper thread.
+    pub fn progress(mut self, progress: Progress) -> Self {
+        self.progress = progress;
+        self
+    }
+
+    /// Turns peers' IP addresses into routes, on adapters that connect by GID.
+    pub fn resolver(mut self, resolver: Arc<dyn Resolver>) -> Self {
+        self.resolver = Some(resolver);
+        self
+    }
+
+    /// Opens an adapter by its name, as [`open`] does.
+    ///
+    /// # Errors
+    ///
+    /// As [`open`].
+    pub fn open(&self, name: &str) -> Result<Adapter> {
+        let separator = |c: char| c == ':' || c.is_whitespace();
+        let (kind, rest) = name.trim().split_once(separator).unwrap_or((name.trim(), ""));
+        let Some(kind) = KINDS.iter().find(|known| known.name.eq_ignore_ascii_case(kind)) else {
+            let hint = "expected tcp:ADDRESS, shm, verbs:NAME or sim";
+            return Err(Error::UnknownAdapter { spec: name.into(), hint });
+        };
+        (kind.open)(rest.trim(), self)?.progress(self.progress).open()
+    }
+}
+
+impl std::fmt::Debug for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Options").field("progress", &self.progress).finish_non_exhaustive()
+    }
+}
