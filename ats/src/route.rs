@@ -93,6 +93,19 @@ impl fmt::Debug for PKey {
     }
 }
 
+/// Reads hexadecimal, with or without `0x`, as in `0x8001` or the interface name `ib0.8001`.
+impl FromStr for PKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let lower = text.trim().to_ascii_lowercase();
+        let key = u16::from_str_radix(lower.strip_prefix("0x").unwrap_or(&lower), 16).map(Self);
+        let expected = "a P_Key, such as 0x8001";
+        let valid = key.ok().filter(|key| key.partition() != 0);
+        valid.ok_or_else(|| Error::Malformed { text: text.to_owned(), expected })
+    }
+}
+
 /// The way from one InfiniBand port to another: the subnet administrator's PathRecord.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Path([u8; 64]);

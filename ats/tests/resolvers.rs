@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 
-use dapl_ats::{Cache, Chain, Error, Gid, Lookup, Resolver, Route, Table};
+use dapl_ats::{Cache, Chain, Error, Gid, Lookup, PKey, Resolver, Route, Table};
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
 const GID: Gid = Gid::new(0xfe80 << 48, 0x0002_c900_0002_0001);
@@ -101,4 +101,14 @@ fn a_gid_is_read_as_the_tools_write_it() {
     }
     assert_eq!(GID.to_string(), "fe80::2:c900:2:1");
     assert!(matches!("10.0.0.2".parse::<Gid>(), Err(Error::Malformed { .. })));
+}
+
+#[test]
+fn a_partition_key_is_hexadecimal_and_names_a_partition() {
+    for text in ["0x800a", " 0X800A\n", "800a"] {
+        assert_eq!(text.parse(), Ok(PKey::new(0x800a)));
+    }
+    for text in ["", "0x8000", "0", "65535", "blue"] {
+        assert!(matches!(text.parse::<PKey>(), Err(Error::Malformed { .. })), "{text}");
+    }
 }

@@ -125,7 +125,11 @@ impl State {
                     given.iter().all(|(_, at)| held[at.clone()] == record[at.clone()])
                 });
                 let mut reply = reply(request, &table);
-                reply.truncate(if self.lacks_rmpp { 256 } else { usize::MAX });
+                reply[26] = 1; // The flag that says that RMPP is in use.
+                if self.lacks_rmpp && reply.len() > 256 {
+                    reply.truncate(232);
+                    reply.resize(256, 0); // ibsim loses what a packet holds of the next record.
+                }
                 reply
             }
             _ => refusal(request, 0x000c),
@@ -134,7 +138,14 @@ impl State {
 
     fn path(&self, request: &[u8]) -> Vec<u8> {
         let mut path = request[56..120].to_vec();
-        if self.unplugged.contains(&Gid::from_octets(path[8..24].try_into().unwrap())) {
+        let is_by_lid = request[55] & 0x10 != 0;
+        if is_by_lid {
+            path.copy_within(24..39, 8);
+            path[23] = path[41];
+        }
+        let is_absent = is_by_lid && (path[40] > 0 || path[41] > 9);
+        if is_absent || self.unplugged.contains(&Gid::from_octets(path[8..24].try_into().unwrap()))
+        {
             return refusal(request, 0x0300);
         }
         (path[41], path[43], path[53], path[54]) = (path[23], path[39], 3, 0x84);

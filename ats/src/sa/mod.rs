@@ -8,7 +8,7 @@ mod session;
 mod umad;
 pub(crate) mod wire;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -118,13 +118,29 @@ impl Administrator {
         deadline: Instant,
     ) -> Result<Option<Path>> {
         let request = Request::path(self.port().await?.gid, to, pkey);
-        let response = match self.query(request, deadline).await {
-            Err(Error::Refused(Status::NO_RECORDS | Status::INVALID_GID)) => return Ok(None),
-            response => response?,
-        };
-        let record = response.records.first().and_then(|record| record.first_chunk());
-        let path = record.copied().map(Path::from_record).filter(|path| path.dgid() == to);
-        path.map(Some).ok_or(Error::ForeignReply("destination"))
+        match read_path(self.query(request, deadline).await)? {
+            Some(path) if path.dgid() != to => Err(Error::ForeignReply("destination")),
+            path => Ok(path),
+        }
+    }
+
+    /// The ports that this one can reach, found without asking for a table. Managers give out LIDs
+    /// from the bottom, so the search ends at the first block of them that is empty.
+    pub(crate) async fn reachable_ports(&self, deadline: Instant) -> Result<BTreeSet<Gid>> {
+        const UNICAST_LIDS: std::ops::Range<u16> = 1..0xc000;
+        const BLOCK: u16 = 256;
+        let (own, mut ports) = (self.port().await?.gid, BTreeSet::new());
+        for first in UNICAST_LIDS.step_by(BLOCK.into()) {
+            let ask = |lid| self.query(Request::path_to_lid(own, lid), deadline);
+            let known = ports.len();
+            for query in Vec::from_iter((first..UNICAST_LIDS.end.min(first + BLOCK)).map(ask)) {
+                ports.extend(read_path(query.await)?.map(|path| path.dgid()));
+            }
+            if ports.len() == known {
+                break;
+            }
+        }
+        Ok(ports)
     }
 
     /// The line through the local port `gid`: this one, or another with the same settings.
@@ -141,6 +157,14 @@ impl Administrator {
         siblings.insert(gid, sibling.clone());
         Ok(sibling)
     }
+}
+
+fn read_path(response: Result<Response>) -> Result<Option<Path>> {
+    let records = match response {
+        Err(Error::Refused(Status::NO_RECORDS | Status::INVALID_GID)) => return Ok(None),
+        response => response?.records,
+    };
+    Ok(records.first().and_then(|record| record.first_chunk()).copied().map(Path::from_record))
 }
 
 impl fmt::Debug for Administrator {

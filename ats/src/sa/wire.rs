@@ -13,7 +13,16 @@ pub(crate) const HEADER_LEN: usize = size_of::<Header>();
 pub(super) const CLASS: u8 = 3;
 pub(super) const CLASS_VERSION: u8 = 2;
 const BASE_VERSION: u8 = 1;
+const RMPP_ACTIVE: u8 = 1;
+
 const PATH_RECORD_LEN: usize = 64;
+/// The bits of a PathRecord's component mask.
+const DGID: u64 = 1 << 2;
+const SGID: u64 = 1 << 3;
+const DLID: u64 = 1 << 4;
+const REVERSIBLE: u64 = 1 << 11;
+const PATH_COUNT: u64 = 1 << 12;
+const PKEY: u64 = 1 << 13;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Method {
@@ -57,7 +66,9 @@ struct CommonHeader {
 #[repr(C)]
 struct Header {
     common: CommonHeader,
-    rmpp: [u8; 12],
+    rmpp_version_and_type: [u8; 2],
+    rmpp_flags: u8,
+    rmpp_rest: [u8; 9],
     manager_key: U64,
     /// The distance between the records of a table, in 8-byte words.
     stride: U16,
@@ -111,9 +122,9 @@ impl fmt::Display for Status {
 pub(crate) struct Response {
     /// Each is as long as the request's own record.
     pub(crate) records: Vec<Vec<u8>>,
-    /// The start of one more record, if the table was cut short. A transport with no multi-packet
-    /// transfers (RMPP) delivers a table's first packet, and calls that success.
-    pub(crate) cut: Option<Vec<u8>>,
+    /// The table has more records. A transport with no multi-packet transfers (RMPP) delivers a
+    /// table's first packet, and calls that success.
+    pub(crate) is_cut: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -127,14 +138,25 @@ pub(crate) struct Request {
 impl Request {
     /// Asks for one path that works in both directions.
     pub(crate) fn path(from: Gid, to: Gid, pkey: PKey) -> Self {
-        const DGID_SGID_REVERSIBLE_COUNT_PKEY: u64 = 1 << 2 | 1 << 3 | 1 << 11 | 1 << 12 | 1 << 13;
+        let mut request = Self::path_from(from, DGID | PKEY);
+        request.record[8..24].copy_from_slice(&to.octets());
+        request.record[50..52].copy_from_slice(&pkey.bits().to_be_bytes());
+        request
+    }
+
+    /// Asks for a path to whichever port has a LID.
+    pub(super) fn path_to_lid(from: Gid, lid: u16) -> Self {
+        let mut request = Self::path_from(from, DLID);
+        request.record[40..42].copy_from_slice(&lid.to_be_bytes());
+        request
+    }
+
+    fn path_from(from: Gid, mask: u64) -> Self {
         const REVERSIBLE_AND_ONE: u8 = 0x81;
         let mut record = vec![0; PATH_RECORD_LEN];
-        record[8..24].copy_from_slice(&to.octets());
         record[24..40].copy_from_slice(&from.octets());
         record[49] = REVERSIBLE_AND_ONE;
-        record[50..52].copy_from_slice(&pkey.bits().to_be_bytes());
-        let mask = DGID_SGID_REVERSIBLE_COUNT_PKEY;
+        let mask = mask | SGID | REVERSIBLE | PATH_COUNT;
         Self { method: Method::Get, attribute: Attribute::PathRecord, mask, record }
     }
 
@@ -169,8 +191,8 @@ impl Request {
             (Method::Delete, _) | (Method::GetTable, 0) => Ok(Response::default()),
             (Method::GetTable, _) if data.is_empty() => Ok(Response::default()),
             (Method::GetTable, stride) if stride < size => Err(Error::ForeignReply("record size")),
-            (Method::GetTable, stride) => first.map(|_| split_table(data, stride, size)),
-            _ => Ok(Response { records: vec![first?.to_vec()], cut: None }),
+            (Method::GetTable, stride) => first.map(|_| split_table(header, data, stride, size)),
+            _ => Ok(Response { records: vec![first?.to_vec()], is_cut: false }),
         }
     }
 
@@ -192,13 +214,15 @@ impl Request {
     }
 }
 
-fn split_table(data: &[u8], stride: usize, size: usize) -> Response {
+fn split_table(header: &Header, data: &[u8], stride: usize, size: usize) -> Response {
+    // RMPP states a table's length. Without it, a reply is filled up to a whole packet.
+    let is_filled = header.rmpp_flags & RMPP_ACTIVE == 0;
+    let is_filling = |row: &[u8]| is_filled && row.iter().all(|&byte| byte == 0);
     let mut table = Response::default();
-    let is_padding = |row: &[u8]| row.iter().all(|&byte| byte == 0);
-    for row in data.chunks(stride).filter(|row| !is_padding(row)) {
+    for row in data.chunks(stride).filter(|row| !is_filling(row)) {
         match row.get(..size) {
             Some(record) => table.records.push(record.to_vec()),
-            None => table.cut = Some(row.to_vec()),
+            None => table.is_cut = true,
         }
     }
     table

@@ -132,24 +132,53 @@ impl Ats {
         Lookup::run(operation(self.clone(), self.administrator.deadline()))
     }
 
-    /// Every record of a set. That is one query, unless the transport cuts tables short.
+    /// Every record of a set. That is one query, unless the transport cuts tables short: then the
+    /// set is divided, by address and at last by port, until its parts fit in a packet.
     async fn find(&self, filter: Filter, deadline: Instant) -> Result<Vec<Record>> {
         let (mut found, mut batches) = (Vec::new(), vec![vec![filter]]);
         while let Some(batch) = batches.pop() {
-            let ask =
-                |filter: Filter| (filter, self.administrator.query(filter.request(), deadline));
-            for (filter, query) in batch.into_iter().map(ask).collect::<Vec<_>>() {
-                let (records, rest) = match query.await {
-                    Err(Error::Refused(Status::NO_RECORDS)) => continue,
-                    table => filter.read(&table?)?,
-                };
-                found.extend(records);
-                batches.extend((!rest.is_empty()).then_some(rest));
+            for set in self.ask(batch, deadline, &mut found).await? {
+                match set.divide() {
+                    Some(parts) => batches.push(parts),
+                    None if set.has_port() => {} // The rest say the same again.
+                    None => found.extend(self.find_by_port(set, deadline).await?),
+                }
             }
         }
         found.sort_by_key(Record::rank);
         found.dedup_by_key(|record| record.rank());
         Ok(found)
+    }
+
+    /// The records of a set that is known to have several.
+    async fn find_by_port(&self, set: Filter, deadline: Instant) -> Result<Vec<Record>> {
+        let ports = self.administrator.reachable_ports(deadline).await?;
+        let (parts, mut found) = (ports.into_iter().map(|gid| set.on_port(gid)), Vec::new());
+        let cut = self.ask(parts.collect(), deadline, &mut found).await?;
+        // If they cannot be accounted for, one is of a port that is gone, and cannot be named.
+        if found.len() + cut.len() < 2 { Err(record::CUT_TABLE) } else { Ok(found) }
+    }
+
+    /// Asks for several sets at once. Adds their records to `found`, and gives those that have more.
+    async fn ask(
+        &self,
+        sets: Vec<Filter>,
+        deadline: Instant,
+        found: &mut Vec<Record>,
+    ) -> Result<Vec<Filter>> {
+        let mut cut = Vec::new();
+        for batch in sets.chunks(256) {
+            let ask = |set: &Filter| self.administrator.query(set.request(), deadline);
+            for (set, query) in batch.iter().zip(Vec::from_iter(batch.iter().map(ask))) {
+                let table = match query.await {
+                    Err(Error::Refused(Status::NO_RECORDS)) => continue,
+                    table => table?,
+                };
+                found.extend(set.read(&table)?);
+                cut.extend(table.is_cut.then_some(*set));
+            }
+        }
+        Ok(cut)
     }
 
     /// The records of a set that speak for our partition.

@@ -8,7 +8,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::address::unicast;
-use crate::sa::wire::{Attribute, Method, Request, Response};
+use crate::sa::wire::{Attribute, HEADER_LEN, MAD_LEN, Method, Request, Response};
 use crate::{Error, Gid, PKey, Result};
 
 const NAME: &[u8] = b"DAPL Address Translation Service";
@@ -42,6 +42,10 @@ struct ServiceRecord {
 }
 
 const _: () = assert!(size_of::<ServiceRecord>() == 176);
+
+/// A table of two records or more, of which one packet came.
+pub(super) const CUT_TABLE: Error =
+    Error::TruncatedReply { length: MAD_LEN, needed: HEADER_LEN + 2 * size_of::<ServiceRecord>() };
 
 impl ServiceRecord {
     fn new(id: u64, gid: Gid, address: [u8; 16]) -> Self {
@@ -168,7 +172,6 @@ impl Record {
 /// A set of ATS records. It goes by the service's name, since implementations disagree on the ids.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Filter {
-    id: Option<u64>,
     gid: Option<Gid>,
     address: [u8; 16],
     /// How many bytes of `address`, counted from its end, must match.
@@ -185,36 +188,28 @@ impl Filter {
     }
 
     pub(super) fn request(&self) -> Request {
-        let mask = self.id.map_or(0, |_| ID) | self.gid.map_or(0, |_| GID);
+        let mask = self.gid.map_or(0, |_| GID) | SERVICE_NAME | address_tail(self.tail);
         let gid = self.gid.unwrap_or(Gid::new(0, 0));
-        ServiceRecord::new(self.id.unwrap_or(0), gid, self.address)
-            .request(Method::GetTable, mask | SERVICE_NAME | address_tail(self.tail))
+        ServiceRecord::new(0, gid, self.address).request(Method::GetTable, mask)
     }
 
-    /// The records of a reply, and the filters that find the rest if the table was cut short.
-    pub(super) fn read(&self, table: &Response) -> Result<(Vec<Record>, Vec<Self>)> {
+    pub(super) fn read(&self, table: &Response) -> Result<Vec<Record>> {
         let records = table.records.iter().map(|bytes| self.decode(bytes));
-        let records = records.collect::<Option<_>>().ok_or(Error::ForeignReply("record"))?;
-        Ok((records, table.cut.as_ref().map_or(Vec::new(), |stub| self.narrow(stub))))
+        records.collect::<Option<_>>().ok_or(Error::ForeignReply("record"))
     }
 
-    /// Divides the set by one more byte of the address. When those run out, all that is left to go
-    /// by is the stub of the record that was cut, which is just long enough for its id and GID.
-    fn narrow(&self, stub: &[u8]) -> Vec<Self> {
-        if self.tail < 16 {
-            let with_byte = |byte| {
-                let mut part = Self { tail: self.tail + 1, ..*self };
-                part.address[16 - part.tail] = byte;
-                part
-            };
-            return (0..=0xff).map(with_byte).collect();
-        }
-        match id_and_gid(stub) {
-            Some((id, gid)) if self.id.is_none() => {
-                vec![Self { id: Some(id), ..self.on_port(gid) }]
-            }
-            _ => Vec::new(),
-        }
+    pub(super) fn has_port(&self) -> bool {
+        self.gid.is_some()
+    }
+
+    /// Divides the set by one more byte of the address, while there is one.
+    pub(super) fn divide(&self) -> Option<Vec<Self>> {
+        let with_byte = |byte| {
+            let mut part = Self { tail: self.tail + 1, ..*self };
+            part.address[16 - part.tail] = byte;
+            part
+        };
+        (self.tail < 16).then(|| (0..=0xff).map(with_byte).collect())
     }
 
     /// The record, if it belongs to this set.
@@ -228,16 +223,10 @@ impl Filter {
             address: WireAddress(raw.address),
         };
         let belongs = raw.name.split(|&byte| byte == 0).next() == Some(NAME)
-            && self.id.is_none_or(|id| id == record.id)
             && self.gid.is_none_or(|gid| gid == record.gid)
             && raw.address.ends_with(&self.address[16 - self.tail..]);
         belongs.then_some(record)
     }
-}
-
-fn id_and_gid(stub: &[u8]) -> Option<(u64, Gid)> {
-    let (id, rest) = stub.split_first_chunk()?;
-    Some((u64::from_be_bytes(*id), Gid::from_octets(*rest.first_chunk()?)))
 }
 
 /// Reads any bytes as the reply to each kind of request, and panics if what is accepted could not
@@ -250,17 +239,15 @@ pub fn check_reply(datagram: &[u8]) {
         Record { id: PRIMARY_ID, gid, pkey: PKey::DEFAULT, lease: Lease::FOREVER, address };
     for request in [record.set(), record.delete(), Request::path(gid, gid, PKey::DEFAULT)] {
         for bytes in request.decode_reply(datagram).unwrap_or_default().records {
-            assert_eq!(bytes, datagram[crate::sa::wire::HEADER_LEN..][..request.record.len()]);
+            assert_eq!(bytes, datagram[HEADER_LEN..][..request.record.len()]);
         }
     }
     for filter in [Filter::default(), Filter::default().on_port(gid), Filter::address(address)] {
         let table = filter.request().decode_reply(datagram);
-        let Ok((records, rest)) = table.and_then(|table| filter.read(&table)) else { continue };
+        let Ok(records) = table.and_then(|table| filter.read(&table)) else { continue };
         assert!(records.len() * size_of::<ServiceRecord>() <= datagram.len());
         for record in records {
             assert_eq!(filter.decode(record.encode().as_bytes()), Some(record));
         }
-        let is_narrower = |part: &Filter| part.tail > filter.tail || part.id != filter.id;
-        assert!(rest.iter().all(is_narrower));
     }
 }

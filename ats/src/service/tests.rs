@@ -125,6 +125,16 @@ fn two_claims_are_an_error_that_names_both() {
 }
 
 #[test]
+fn a_claim_that_cannot_be_read_is_not_overlooked() {
+    let subnet = Subnet::new();
+    subnet.state().lacks_rmpp = true;
+    publish(&subnet, 2, "10.0.0.2");
+    publish(&subnet, 3, "10.0.0.2");
+    subnet.state().unplugged.insert(subnet.gid(2));
+    assert_eq!(gid_of("10.0.0.2", &ats(&subnet, 1)), Err(record::CUT_TABLE));
+}
+
+#[test]
 fn partitions_have_their_own_addresses() {
     with_and_without_rmpp(|subnet| {
         let (blue, green) = (PKey::new(0x8001), PKey::new(0x8002));
@@ -176,14 +186,15 @@ fn a_table_is_read_by_its_stride_and_its_padding_is_ignored() {
     let read = |rows: &[Vec<u8>], length| {
         let mut datagram = reply(&request.encode(0), rows);
         datagram.resize(length, 0);
-        let (records, rest) = Filter::default().read(&request.decode_reply(&datagram)?)?;
-        Ok((Vec::from_iter(records.iter().map(Record::gid)), rest.len()))
+        let table = request.decode_reply(&datagram)?;
+        let records = Filter::default().read(&table)?;
+        Ok((Vec::from_iter(records.iter().map(Record::gid)), table.is_cut))
     };
     let wide = [2, 3].map(|host| [standard_record(gid(host)), vec![0xee; 8]].concat());
-    assert_eq!(read(&wide, 56 + 2 * 184), Ok((vec![gid(2), gid(3)], 0)));
-    assert_eq!(read(&wide, 256), Ok((vec![gid(2)], 256)));
-    assert_eq!(read(&wide[..1], 256), Ok((vec![gid(2)], 0)));
-    assert_eq!(read(&[], 256), Ok((vec![], 0)));
+    assert_eq!(read(&wide, 56 + 2 * 184), Ok((vec![gid(2), gid(3)], false)));
+    assert_eq!(read(&wide, 256), Ok((vec![gid(2)], true)));
+    assert_eq!(read(&wide[..1], 256), Ok((vec![gid(2)], false)));
+    assert_eq!(read(&[], 256), Ok((vec![], false)));
     assert_eq!(read(&wide, 100), Err(Error::TruncatedReply { length: 100, needed: 232 }));
     assert_eq!(read(&[vec![1; 64]], 256), Err(Error::ForeignReply("record size")));
 }
