@@ -1,0 +1,96 @@
+//! `dapl info`.
+
+use anyhow::{Context, Result};
+use dapl::{Adapter, Info};
+use serde_json::{Map, Value, json};
+
+use crate::{args::AdapterArg, output::Output};
+
+const EXAMPLES: &str = "\
+Examples:
+  dapl info
+  dapl info --adapter shm
+  dapl info --json | jq -r '.adapters[].name'";
+
+/// List the adapters on this machine, with their limits and capabilities
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// Describe this adapter alone: tcp:ADDRESS, shm, verbs:NAME or sim
+    #[arg(short, long, value_name = "SPEC")]
+    adapter: Option<String>,
+}
+
+pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
+    let listings = dapl::adapters().context("cannot list the adapters")?;
+    let details = |name: &str| {
+        let listing = listings.iter().find(|listing| listing.name == name);
+        listing.map_or(&[][..], |listing| &listing.details)
+    };
+    let adapters = match args.adapter.clone() {
+        Some(spec) => {
+            let adapter = AdapterArg { spec }.open()?;
+            let name = adapter.info().name.clone();
+            vec![describe(&name, details(&name), Ok(adapter))]
+        }
+        // One device that is down or forbidden must not hide the others.
+        None => Vec::from_iter(
+            listings.iter().map(|it| describe(&it.name, &it.details, dapl::open(&it.name))),
+        ),
+    };
+    for (index, adapter) in adapters.iter().enumerate() {
+        if index > 0 {
+            out.line("")?;
+        }
+        out.line(plain(&adapter["name"]))?;
+        for (field, value) in adapter.iter().filter(|(field, _)| *field != "name") {
+            out.line(format_args!("  {field:<14}{}", plain(value)))?;
+        }
+    }
+    out.json(&json!({ "adapters": adapters }))
+}
+
+fn describe(
+    name: &str,
+    details: &[(&str, String)],
+    opened: dapl::Result<Adapter>,
+) -> Map<String, Value> {
+    let mut fields = vec![("name", json!(name))];
+    fields.extend(details.iter().map(|(field, value)| (*field, json!(value))));
+    match opened {
+        Ok(adapter) => fields.extend(declarations(adapter.info())),
+        Err(error) => fields.push(("error", json!(error.to_string()))),
+    }
+    fields.into_iter().map(|(field, value)| (field.into(), value)).collect()
+}
+
+fn declarations(Info { address, limits, capabilities, .. }: &Info) -> [(&'static str, Value); 3] {
+    let capabilities = capabilities.iter_names().map(|(name, _)| name.to_lowercase());
+    let limits = json!({
+        "message_size": limits.message_size,
+        "segments": limits.segments,
+        "queue_depth": limits.queue_depth,
+        "read_depth": limits.read_depth,
+        "connect_data": limits.connect_data,
+        "accept_data": limits.accept_data,
+        "reject_data": limits.reject_data,
+    });
+    [
+        ("address", json!(address.to_string())),
+        ("capabilities", capabilities.collect()),
+        ("limits", limits),
+    ]
+}
+
+/// A value without JSON's punctuation.
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
+        Value::Object(fields) => {
+            let pairs = fields.iter().map(|(field, value)| format!("{field} {}", plain(value)));
+            Vec::from_iter(pairs).join(", ")
+        }
+        other => other.to_string(),
+    }
+}

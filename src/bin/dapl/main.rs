@@ -1,0 +1,42 @@
+//! The `dapl` command. Each subcommand has a file beside this one.
+
+mod args;
+mod info;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::output::Output;
+
+const EXAMPLES: &str = "\
+Examples:
+  dapl info                        list the adapters on this machine";
+
+/// Inspects, tests and measures RDMA adapters.
+#[derive(Parser)]
+#[command(name = "dapl", version, after_help = EXAMPLES)]
+struct Cli {
+    /// Print results as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Info(info::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => return output::explain(&usage),
+    };
+    let out = Output::new(cli.json);
+    output::conclude(match cli.command {
+        Command::Info(args) => info::run(&args, out),
+    })
+}
