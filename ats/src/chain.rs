@@ -26,7 +26,7 @@ impl Chain {
         self
     }
 
-    fn first_answer<T: Send + 'static>(
+    fn first_answer<T: Clone + Send + Sync + 'static>(
         &self,
         ask: impl Fn(&dyn Resolver) -> Lookup<T> + Send + 'static,
     ) -> Lookup<T> {

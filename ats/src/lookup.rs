@@ -1,7 +1,7 @@
 //! An answer that may come later, and the means to give it.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
@@ -11,23 +11,29 @@ use crate::{Error, Result, lock, shielded};
 ///
 /// It makes progress whether or not anyone polls it. Take the answer in one of three ways: as a
 /// [`Future`] (no runtime is needed, only a [`Waker`]), through [`on_answer`](Self::on_answer), or by
-/// blocking in [`wait`](Self::wait). Dropping it discards the answer. Polling it again after it has
-/// answered gives [`Error::Abandoned`].
+/// blocking in [`wait`](Self::wait). A clone gets the same answer, and causes no further query.
 #[must_use = "dropping a look-up discards its answer"]
 pub struct Lookup<T>(State<T>);
 
 enum State<T> {
     Ready(Result<T>),
-    Pending(Arc<Mutex<Slot<T>>>),
+    /// With the place of this clone's waker among the askers, once it has been polled.
+    Pending(Arc<Shared<T>>, Option<usize>),
 }
 
-/// Where the two sides meet: whichever comes first leaves its half here.
-enum Slot<T> {
-    Empty,
-    Waker(Waker),
-    Callback(Box<dyn FnOnce(Result<T>) + Send>),
-    Answer(Result<T>),
+/// The answer is set before the askers are taken, and an asker looks for it with their lock held.
+/// So every asker either sees it or is told.
+struct Shared<T> {
+    answer: OnceLock<Result<T>>,
+    askers: Mutex<Vec<Asker<T>>>,
 }
+
+enum Asker<T> {
+    Waker(Waker),
+    Callback(Callback<T>),
+}
+
+type Callback<T> = Box<dyn FnOnce(&Result<T>) + Send>;
 
 impl<T> Lookup<T> {
     /// A look-up that has ended already. It allocates nothing.
@@ -37,12 +43,12 @@ impl<T> Lookup<T> {
 
     /// A look-up that ends when its [`Reply`] is sent or dropped.
     pub fn pending() -> (Reply<T>, Self) {
-        let slot = Arc::new(Mutex::new(Slot::Empty));
-        (Reply(Some(Arc::clone(&slot))), Self(State::Pending(slot)))
+        let shared = Arc::new(Shared { answer: OnceLock::new(), askers: Mutex::default() });
+        (Reply(Arc::clone(&shared)), Self(State::Pending(shared, None)))
     }
 }
 
-impl<T: Send + 'static> Lookup<T> {
+impl<T: Send + Sync + 'static> Lookup<T> {
     /// A look-up made of other look-ups. `steps` starts here and now, and goes on after each
     /// `await` on the thread that wakes it, so it needs no runtime and must not block.
     ///
@@ -60,57 +66,65 @@ impl<T: Send + 'static> Lookup<T> {
         runnable.schedule();
         lookup
     }
+}
 
+impl<T: Clone> Lookup<T> {
     /// Calls `callback` with the answer: here and now if there is one, and otherwise on the thread
     /// that finds it. The callback may start look-ups, but must not block.
     pub fn on_answer(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
-        let answer = match self.0 {
-            State::Ready(answer) => answer,
-            State::Pending(slot) => {
-                let mut slot = lock(&slot);
-                let Slot::Answer(answer) = mem::replace(&mut *slot, Slot::Empty) else {
-                    *slot = Slot::Callback(Box::new(callback));
-                    return;
-                };
-                answer
+        if let State::Pending(shared, _) = &self.0 {
+            let mut askers = lock(&shared.askers);
+            if shared.answer.get().is_none() {
+                return askers.push(Asker::Callback(Box::new(|answer| callback(answer.clone()))));
             }
-        };
-        callback(answer);
+        }
+        callback(self.wait());
     }
 
-    /// Blocks until the answer comes. Never call it from a callback, whose thread may be the one
-    /// that has to find the answer.
+    /// Blocks until the answer comes. Never wait in a callback, whose thread may be the one that
+    /// has to find the answer.
     ///
     /// # Errors
     ///
     /// Whatever the resolver reports.
     pub fn wait(self) -> Result<T> {
-        if let State::Ready(answer) = self.0 {
-            return answer;
+        match self.0 {
+            State::Ready(answer) => answer,
+            State::Pending(shared, _) => shared.answer.wait().clone(),
         }
-        let (sender, receiver) = mpsc::sync_channel(1);
-        self.on_answer(move |answer| drop(sender.send(answer)));
-        receiver.recv().unwrap_or(Err(Error::Abandoned))
     }
 }
 
-// The answer is moved out, never pinned.
+impl<T: Clone> Clone for Lookup<T> {
+    fn clone(&self) -> Self {
+        Self(match &self.0 {
+            State::Ready(answer) => State::Ready(answer.clone()),
+            State::Pending(shared, _) => State::Pending(Arc::clone(shared), None),
+        })
+    }
+}
+
+// The answer is copied out, never pinned.
 impl<T> Unpin for Lookup<T> {}
 
-impl<T> Future for Lookup<T> {
+impl<T: Clone> Future for Lookup<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let shared = match mem::replace(&mut self.0, State::Ready(Err(Error::Abandoned))) {
-            State::Ready(answer) => return Poll::Ready(answer),
-            State::Pending(shared) => shared,
+        let (shared, place) = match &mut self.0 {
+            State::Ready(answer) => return Poll::Ready(answer.clone()),
+            State::Pending(shared, place) => (shared, place),
         };
-        let waker = Slot::Waker(context.waker().clone());
-        let earlier = mem::replace(&mut *lock(&shared), waker);
-        if let Slot::Answer(answer) = earlier {
-            return Poll::Ready(answer);
+        let mut askers = lock(&shared.askers);
+        if let Some(answer) = shared.answer.get() {
+            return Poll::Ready(answer.clone());
         }
-        self.0 = State::Pending(shared);
+        let waker = Asker::Waker(context.waker().clone());
+        let place = *place.get_or_insert(askers.len());
+        match askers.get_mut(place) {
+            Some(earlier) => *earlier = waker,
+            None => askers.push(waker),
+        }
         Poll::Pending
     }
 }
@@ -122,36 +136,25 @@ impl<T> fmt::Debug for Lookup<T> {
 }
 
 /// The resolver's end of a pending [`Lookup`]. Dropping it answers [`Error::Abandoned`].
-pub struct Reply<T>(Option<Arc<Mutex<Slot<T>>>>);
+pub struct Reply<T>(Arc<Shared<T>>);
 
 impl<T> Reply<T> {
-    /// Ends the look-up. The asker's callback or waker runs inside this call, so hold no lock.
-    pub fn send(mut self, answer: Result<T>) {
-        self.deliver(answer);
-    }
-
-    fn deliver(&mut self, answer: Result<T>) {
-        let Some(shared) = self.0.take() else { return };
-        let mut slot = lock(&shared);
-        match mem::replace(&mut *slot, Slot::Empty) {
-            Slot::Callback(callback) => {
-                drop(slot);
-                shielded(|| callback(answer));
-            }
-            asker => {
-                *slot = Slot::Answer(answer);
-                drop(slot);
-                if let Slot::Waker(waker) = asker {
-                    shielded(|| waker.wake());
-                }
-            }
-        }
+    /// Ends the look-up. The askers' callbacks and wakers run inside this call, so hold no lock.
+    pub fn send(self, answer: Result<T>) {
+        self.0.answer.get_or_init(|| answer);
     }
 }
 
 impl<T> Drop for Reply<T> {
     fn drop(&mut self) {
-        self.deliver(Err(Error::Abandoned));
+        let answer = self.0.answer.get_or_init(|| Err(Error::Abandoned));
+        let askers = mem::take(&mut *lock(&self.0.askers));
+        for asker in askers {
+            shielded(|| match asker {
+                Asker::Waker(waker) => waker.wake(),
+                Asker::Callback(callback) => callback(answer),
+            });
+        }
     }
 }
 

@@ -52,7 +52,18 @@ fn only_the_latest_waker_is_woken() {
     reply.send(Ok(7));
     assert_eq!(counters.each_ref().map(|counter| counter.0.load(SeqCst)), [0, 1]);
     assert_eq!(poll(&counters[1]), Poll::Ready(Ok(7)));
-    assert_eq!(poll(&counters[1]), Poll::Ready(Err(Error::Abandoned)));
+}
+
+#[test]
+fn every_clone_is_told() {
+    let (reply, first) = Lookup::pending();
+    let (sender, answers) = mpsc::channel();
+    let (polled, called) = (first.clone(), first.clone());
+    let sum = Lookup::run(async { Ok(first.await? + 1) });
+    let product = Lookup::run(async { Ok(polled.await? * 2) });
+    called.on_answer(move |answer| sender.send(answer).unwrap());
+    reply.send(Ok(7));
+    assert_eq!([sum.wait(), product.wait(), answers.recv().unwrap()], [Ok(8), Ok(14), Ok(7)]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ pub(super) struct Limits {
 }
 
 /// Names a query that the caller is to make, and to report with `finish`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ticket(u64);
 
 /// Says of an answer whether news has overtaken it.
@@ -29,6 +29,7 @@ struct Known<V> {
 /// A query that new askers can join, and whose answer will be kept.
 struct Open<V> {
     ticket: Ticket,
+    lookup: Lookup<V>,
     objection: Option<Objection<V>>,
 }
 
@@ -37,46 +38,37 @@ pub(super) struct Memo<K, V> {
     limits: Limits,
     known: HashMap<K, Known<V>>,
     open: HashMap<K, Open<V>>,
-    /// Of every query under way, whether or not it is still open.
-    askers: HashMap<Ticket, Vec<Reply<V>>>,
     tickets: u64,
 }
 
 impl<K: Copy + Eq + Hash, V: Clone> Memo<K, V> {
     pub(super) fn new(limits: Limits) -> Self {
-        let (known, open, askers) = Default::default();
-        Self { limits, known, open, askers, tickets: 0 }
+        Self { limits, known: HashMap::default(), open: HashMap::default(), tickets: 0 }
     }
 
     pub(super) fn get(&self, key: K, now: Duration) -> Option<&Result<V>> {
         self.known.get(&key).filter(|known| now < known.expires).map(|known| &known.answer)
     }
 
-    /// Joins the query for `key`. The first asker gets a ticket, and has to make it.
-    pub(super) fn join(&mut self, key: K) -> (Lookup<V>, Option<Ticket>) {
+    /// Joins the query for `key`. The first asker has to make it, and to answer the others.
+    pub(super) fn join(&mut self, key: K) -> (Lookup<V>, Option<(Ticket, Reply<V>)>) {
+        if let Some(open) = self.open.get(&key) {
+            return (open.lookup.clone(), None);
+        }
         self.tickets += 1;
-        let fresh = Ticket(self.tickets);
-        let ticket = self.open.entry(key).or_insert(Open { ticket: fresh, objection: None }).ticket;
-        let (reply, lookup) = Lookup::pending();
-        self.askers.entry(ticket).or_default().push(reply);
-        (lookup, (ticket == fresh).then_some(ticket))
+        let (ticket, (reply, lookup)) = (Ticket(self.tickets), Lookup::pending());
+        self.open.insert(key, Open { ticket, lookup: lookup.clone(), objection: None });
+        (lookup, Some((ticket, reply)))
     }
 
-    /// Takes the answer to a query, and gives those who wait for it.
-    pub(super) fn finish(
-        &mut self,
-        key: K,
-        ticket: Ticket,
-        answer: &Result<V>,
-        now: Duration,
-    ) -> Vec<Reply<V>> {
+    /// Takes the answer to a query.
+    pub(super) fn finish(&mut self, key: K, ticket: Ticket, answer: &Result<V>, now: Duration) {
         if self.open.get(&key).is_some_and(|open| open.ticket == ticket)
             && let Some(open) = self.open.remove(&key)
             && !open.objection.is_some_and(|objects_to| objects_to(answer))
         {
             self.keep(key, answer, now);
         }
-        self.askers.remove(&ticket).unwrap_or_default()
     }
 
     /// Forgets `key`. A query under way still answers its askers, but nobody else.
@@ -141,8 +133,8 @@ mod tests {
     }
 
     fn learn(memo: &mut Memo<u32, u32>, key: u32, answer: Result<u32>, now: Duration) {
-        let ticket = memo.join(key).1.unwrap();
-        assert_eq!(memo.finish(key, ticket, &answer, now).len(), 1);
+        let (ticket, _) = memo.join(key).1.unwrap();
+        memo.finish(key, ticket, &answer, now);
     }
 
     #[test]
@@ -169,7 +161,7 @@ mod tests {
             let kept = memo.known.len() as u32;
             assert!(kept as usize >= capacity * 7 / 8);
             assert!((500 - kept..500).all(|key| memo.get(key, at(500)) == Some(&Ok(key))));
-            assert!(memo.open.is_empty() && memo.askers.is_empty());
+            assert!(memo.open.is_empty());
         }
     }
 }

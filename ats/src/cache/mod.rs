@@ -91,20 +91,20 @@ fn look_up<K, V>(
 ) -> Lookup<V>
 where
     K: Copy + Eq + Hash + Send + 'static,
-    V: Clone + Send + 'static,
+    V: Clone + Send + Sync + 'static,
 {
     let mut memo = lock(shared);
     if let Some(answer) = memo.get(key, now()) {
         return Lookup::ready(answer.clone());
     }
-    let (lookup, ticket) = memo.join(key);
+    let (lookup, duty) = memo.join(key);
     drop(memo);
-    if let Some(ticket) = ticket {
-        // By way of a reply, so that the askers are told even if `ask` panics.
+    if let Some((ticket, askers)) = duty {
+        // By way of a reply, so that the query is closed even if `ask` panics.
         let ((reply, query), shared) = (Lookup::pending(), Arc::clone(shared));
         query.on_answer(move |answer| {
-            let askers = lock(&shared).finish(key, ticket, &answer, now());
-            askers.into_iter().for_each(|asker| asker.send(answer.clone()));
+            lock(&shared).finish(key, ticket, &answer, now());
+            askers.send(answer);
         });
         ask().on_answer(|answer| reply.send(answer));
     }

@@ -66,6 +66,13 @@ macro_rules! library {
                     Ok(Self { $($name: *loaded.get(stringify!($name))?,)* _loaded: loaded })
                 }
             }
+
+            /// A library whose every function returns zero.
+            #[cfg(test)]
+            fn inert() -> Self {
+                $(extern "C" fn $name($(_: $argument),*) -> $result { 0 })*
+                Self { $($name,)* _loaded: libloading::os::unix::Library::this().into() }
+            }
         }
     };
 }
@@ -258,6 +265,35 @@ fn milliseconds(duration: Duration) -> c_int {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const TABLE_LEN: c_int = 56 + 3 * 176;
+
+    /// Does what umad_recv(3) does with a multi-packet reply, which no simulator sends.
+    unsafe extern "C" fn receive_table(
+        _: c_int,
+        umad: *mut c_void,
+        length: *mut c_int,
+        _: c_int,
+    ) -> c_int {
+        // SAFETY: the caller gives a buffer with room for `*length` bytes.
+        unsafe {
+            if length.replace(TABLE_LEN) < TABLE_LEN {
+                return -libc::ENOSPC;
+            }
+            umad.write_bytes(7, TABLE_LEN as usize);
+        }
+        0
+    }
+
+    #[test]
+    fn the_buffer_grows_to_fit_a_table() {
+        let library = Library { umad_recv: receive_table, ..Library::inert() };
+        let umad = Umad { library, device: CString::default(), number: 1, descriptor: 0, agent: 0 };
+        let Ok(Some(Received::Reply(table))) = umad.receive(Duration::ZERO) else {
+            panic!("no reply");
+        };
+        assert_eq!(table, [7; TABLE_LEN as usize]);
+    }
 
     #[test]
     fn a_missing_library_is_named() {

@@ -118,7 +118,7 @@ impl fmt::Display for Status {
 }
 
 /// The records of a successful reply.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Response {
     /// Each is as long as the request's own record.
     pub(crate) records: Vec<Vec<u8>>,

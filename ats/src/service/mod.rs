@@ -125,8 +125,9 @@ impl Ats {
     }
 
     /// Starts an operation, all of whose queries share one deadline.
-    fn start<T: Send + 'static, F>(&self, operation: impl FnOnce(Self, Instant) -> F) -> Lookup<T>
+    fn start<T, F>(&self, operation: impl FnOnce(Self, Instant) -> F) -> Lookup<T>
     where
+        T: Send + Sync + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
         Lookup::run(operation(self.clone(), self.administrator.deadline()))
