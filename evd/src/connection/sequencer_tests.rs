@@ -1,1 +1,253 @@
+//! Holds the sequencer to the promises, under any order of any facts.
 
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::sequencer::{Role, Sequencer, Side, Volume};
+use crate::{
+    AsyncKind, Buffers, Change, Disconnect, Error, Fault, Flags, Post, Status,
+    dispatch::Body,
+    provider::{End, Ticket, Verdict, Work},
+};
+
+const SIDES: [Side; 2] = [Side::Requests, Side::Receives];
+
+#[derive(Clone, Debug)]
+enum Step {
+    Post(Side, Flags),
+    Take(Side),
+    /// Ends one of the posts that the provider has, which need not be the oldest.
+    Complete(Side, usize, Status),
+    Establish,
+    Report,
+    End(End),
+    Disconnect(Disconnect),
+    Deliver,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let side = || prop::sample::select(&SIDES[..]);
+    let flags = prop::sample::select(vec![Flags::empty(), Flags::SUPPRESS]);
+    let status = prop_oneof![
+        12 => Just(Status::Success),
+        2 => Just(Status::Failed(Fault::Transport)),
+        1 => Just(Status::Flushed),
+    ];
+    let end = prop::sample::select(vec![
+        End::Disconnected,
+        End::Rejected(vec![1]),
+        End::TimedOut,
+        End::Broken(Error::BacklogFull),
+    ]);
+    let how = prop::sample::select(vec![Disconnect::Graceful, Disconnect::Abrupt]);
+    prop_oneof![
+        20 => (side(), flags).prop_map(|(side, flags)| Step::Post(side, flags)),
+        20 => side().prop_map(Step::Take),
+        16 => (side(), 0..3usize, status).prop_map(|(side, at, it)| Step::Complete(side, at, it)),
+        6 => Just(Step::Establish),
+        2 => Just(Step::Report),
+        1 => end.prop_map(Step::End),
+        1 => how.prop_map(Step::Disconnect),
+        8 => Just(Step::Deliver),
+    ]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Seen {
+    Change(Change),
+    Completion { side: usize, cookie: usize, status: Status, suppressed: bool },
+    Async,
+}
+
+/// A sequencer, with a plain record of what it was told and what came out.
+struct Run {
+    sequencer: Sequencer,
+    /// By side and cookie: the post's flags, and what the provider said of it.
+    posts: [Vec<(Flags, Option<Status>)>; 2],
+    held: [Vec<Ticket>; 2],
+    seen: Vec<Seen>,
+}
+
+impl Run {
+    fn new(role: Role, steps: impl IntoIterator<Item = Step>) -> Self {
+        let mut sequencer = Sequencer::new(false);
+        sequencer.set_role(Some(role));
+        let mut run = Self { sequencer, posts: <_>::default(), held: <_>::default(), seen: vec![] };
+        steps.into_iter().chain([Step::Deliver]).for_each(|step| run.apply(step));
+        run
+    }
+
+    fn apply(&mut self, step: Step) {
+        match step {
+            Step::Post(side, flags) if self.sequencer.accepts(side) => {
+                let new = if side == Side::Requests { Post::send } else { Post::receive };
+                let posts = &mut self.posts[side as usize];
+                let post = new(Buffers::new()).cookie(posts.len() as u64).flags(flags);
+                self.sequencer.post(Work::new(post));
+                posts.push((flags, None));
+            }
+            Step::Take(side) => {
+                self.held[side as usize].extend(self.sequencer.take(side).map(|taken| taken.0));
+            }
+            Step::Complete(side, at, status) if at < self.held[side as usize].len() => {
+                let ticket = self.held[side as usize].remove(at);
+                self.posts[side as usize][ticket.0 as usize].1 = Some(status);
+                let verdict = match status {
+                    Status::Success if side == Side::Requests => Verdict::Done,
+                    Status::Success => Verdict::Received { len: 0, solicited: false },
+                    Status::Failed(fault) => Verdict::Failed(fault, 0),
+                    Status::Flushed => Verdict::Flushed,
+                };
+                self.sequencer.complete(side, ticket, verdict);
+            }
+            Step::Post(..) | Step::Complete(..) => {}
+            Step::Establish => self.sequencer.establish(&[]),
+            Step::Report => self.sequencer.report(AsyncKind::Other, 0),
+            Step::End(end) => self.sequencer.end(end),
+            Step::Disconnect(how) => _ = self.sequencer.disconnect(how),
+            Step::Deliver => {
+                while let Some((body, volume)) =
+                    self.sequencer.due().and_then(|due| self.sequencer.pop(due))
+                {
+                    self.seen.push(match body {
+                        Body::Connection(notice) => Seen::Change(notice.change),
+                        Body::Completion(done) => Seen::Completion {
+                            side: usize::from(done.kind.fills()),
+                            cookie: done.cookie as usize,
+                            status: done.status,
+                            suppressed: volume == Volume::Suppressed,
+                        },
+                        _ => Seen::Async,
+                    });
+                }
+            }
+        }
+    }
+
+    fn drained(mut self) -> Self {
+        self.sequencer.drain();
+        self.apply(Step::Deliver);
+        self
+    }
+
+    /// A letter an event: Established, Success, X for the failure, Flushed, Z for the final one.
+    fn shape(&self) -> String {
+        let letter = |seen: &Seen| match seen {
+            Seen::Change(Change::Established) => Some('E'),
+            Seen::Change(_) => Some('Z'),
+            Seen::Completion { status: Status::Success, .. } => Some('S'),
+            Seen::Completion { status: Status::Failed(_), .. } => Some('X'),
+            Seen::Completion { status: Status::Flushed, .. } => Some('F'),
+            Seen::Async => None,
+        };
+        self.seen.iter().filter_map(letter).collect()
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000,
+        rng_seed: RngSeed::Fixed(1),
+        ..Default::default()
+    })]
+
+    #[test]
+    fn any_facts_come_out_in_the_promised_order(
+        role in prop::sample::select(vec![Role::Connecting, Role::Accepting]),
+        steps in prop::collection::vec(step(), 0..80),
+    ) {
+        let run = Run::new(role, steps);
+        // Until the drain, only good news comes out.
+        prop_assert!(!run.shape().contains(['X', 'F', 'Z']), "{}", run.shape());
+
+        let run = run.drained();
+        let shape = run.shape();
+        let rest = shape.strip_prefix('E').map(|rest| rest.trim_start_matches('S'));
+        let rest = rest.map_or(&*shape, |rest| rest.strip_prefix('X').unwrap_or(rest));
+        prop_assert_eq!(rest.trim_start_matches('F'), "Z", "{}", shape);
+        prop_assert!(SIDES.iter().all(|&side| !run.sequencer.accepts(side)));
+        let Some(&Seen::Change(last)) = run.seen.last() else { panic!("{:?}", run.seen) };
+        match (shape.starts_with('E'), shape.contains('X')) {
+            (true, true) => prop_assert_eq!(last, Change::Broken),
+            (true, false) => prop_assert!(matches!(last, Change::Broken | Change::Disconnected)),
+            (false, _) => prop_assert_ne!(last, Change::Broken),
+        }
+
+        for (index, posts) in run.posts.iter().enumerate() {
+            let mut ends = run.seen.iter().filter_map(|seen| match *seen {
+                Seen::Completion { side, cookie, status, suppressed } if side == index => {
+                    Some((cookie, status, suppressed))
+                }
+                _ => None,
+            });
+            let successes = posts.iter().take_while(|post| post.1 == Some(Status::Success)).count();
+            for (posted, &(flags, reported)) in posts.iter().enumerate() {
+                let (cookie, status, suppressed) = ends.next().expect("a post never ended");
+                prop_assert_eq!(cookie, posted);
+                prop_assert_eq!(status == Status::Success, posted < successes);
+                prop_assert!(status == Status::Flushed || Some(status) == reported);
+                prop_assert_eq!(suppressed, posted < successes && flags == Flags::SUPPRESS);
+            }
+            prop_assert_eq!(ends.next(), None);
+        }
+    }
+}
+
+/// `count` posts on `side`, all taken by the provider.
+fn taken(side: Side, count: usize) -> impl Iterator<Item = Step> {
+    (0..count).flat_map(move |_| [Step::Post(side, Flags::empty()), Step::Take(side)])
+}
+
+#[test]
+fn a_message_establishes_the_accepting_side_but_waits_on_the_connecting_side() {
+    let steps =
+        || taken(Side::Receives, 1).chain([Step::Complete(Side::Receives, 0, Status::Success)]);
+    assert_eq!(Run::new(Role::Accepting, steps()).shape(), "ES");
+    assert_eq!(Run::new(Role::Connecting, steps()).shape(), "");
+    assert_eq!(Run::new(Role::Connecting, steps().chain([Step::Establish])).shape(), "ES");
+}
+
+#[test]
+fn the_first_failure_is_kept_and_a_late_success_goes_before_it() {
+    let failed = Status::Failed(Fault::RemoteAccess);
+    let steps = [Step::Establish].into_iter().chain(taken(Side::Requests, 2));
+    let steps = steps.chain(taken(Side::Receives, 2)).chain([
+        Step::Complete(Side::Requests, 0, failed),
+        Step::End(End::Disconnected),
+        Step::Complete(Side::Requests, 0, failed),
+        Step::Complete(Side::Receives, 0, Status::Success),
+    ]);
+    assert_eq!(Run::new(Role::Connecting, steps).drained().shape(), "ESXFFZ");
+}
+
+#[test]
+fn each_reason_gives_its_final_event() {
+    let cause = || Error::BacklogFull;
+    for (end, connecting, established) in [
+        (End::Disconnected, Change::Refused, Change::Disconnected),
+        (End::Rejected(vec![]), Change::Rejected, Change::Broken),
+        (End::Refused(cause()), Change::Refused, Change::Broken),
+        (End::Unreachable(cause()), Change::Unreachable, Change::Broken),
+        (End::TimedOut, Change::TimedOut, Change::Broken),
+        (End::Broken(cause()), Change::Refused, Change::Broken),
+    ] {
+        let last = |role, first: Step| {
+            Run::new(role, [first, Step::End(end.clone())]).drained().seen.pop().unwrap()
+        };
+        let abort = Step::Disconnect(Disconnect::Abrupt);
+        assert_eq!(last(Role::Connecting, Step::Deliver), Seen::Change(connecting));
+        assert_eq!(last(Role::Accepting, Step::Deliver), Seen::Change(Change::AcceptFailed));
+        assert_eq!(last(Role::Accepting, Step::Establish), Seen::Change(established));
+        assert_eq!(last(Role::Connecting, abort), Seen::Change(Change::Disconnected));
+    }
+}
+
+#[test]
+fn a_provider_that_completes_twice_is_blamed() {
+    let steps = [Step::Establish].into_iter().chain(taken(Side::Requests, 2));
+    let mut run = Run::new(Role::Connecting, steps);
+    (0..2).for_each(|_| run.sequencer.complete(Side::Requests, Ticket(0), Verdict::Done));
+    assert!(run.sequencer.take_wants_abort());
+    let run = run.drained();
+    assert_eq!(run.shape(), "ESFZ");
+    assert_eq!(run.seen.last(), Some(&Seen::Change(Change::Broken)));
+}

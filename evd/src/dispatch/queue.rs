@@ -27,6 +27,8 @@ pub(crate) struct Queue {
     pub(super) gate: Gate,
     /// Whether it is on its wait set's ready list. Written under the tail's lock.
     pub(super) listed: AtomicBool,
+    /// Whether a blocked waiter keeps its wait set silent. Written under the head's lock.
+    pub(super) silenced: AtomicBool,
     pub(crate) feeders: Arc<Feeders>,
 }
 
@@ -87,6 +89,7 @@ impl Queue {
             ring: Ring::new(capacity, inlet, outlet),
             gate: Gate::default(),
             listed: AtomicBool::new(false),
+            silenced: AtomicBool::new(false),
             feeders: Arc::default(),
         })
     }
@@ -101,9 +104,8 @@ impl Queue {
     pub(super) fn announce(self: &Arc<Self>, tail: &mut Tail<'_>, after: &mut Aftermath) {
         if tail.waiter.is_some() || tail.tasks_wait || self.gate.is_open() {
             self.wake_consumers(tail, after);
-        } else {
-            self.mark_ready(tail, after);
         }
+        self.mark_ready(tail, after);
         if let Some(flag) = &tail.flag {
             flag.ring();
         }
@@ -111,11 +113,9 @@ impl Queue {
 
     #[cold]
     fn wake_consumers(self: &Arc<Self>, tail: &mut Tail<'_>, after: &mut Aftermath) {
-        match tail.waiter.as_ref().map(|waiter| waiter.1) {
-            // A blocked waiter owns the queue, so the wait set stays silent.
-            Some(threshold) if tail.holds(threshold) => tail.wake_waiter(after),
-            Some(_) => {}
-            None => self.mark_ready(tail, after),
+        let threshold = tail.waiter.as_ref().map(|&(_, threshold)| threshold);
+        if threshold.is_some_and(|threshold| tail.holds(threshold)) {
+            tail.wake_waiter(after);
         }
         tail.wake_tasks(after);
         if self.gate.is_open() {

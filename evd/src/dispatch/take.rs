@@ -139,7 +139,8 @@ impl Queue {
             return Ok(());
         }
         if blocks {
-            (head.owner, head.interrupted) = (threshold, false);
+            head.interrupted = false;
+            self.set_owner(&mut head, threshold);
             drop(head);
             return self.block(threshold, timeout, sink);
         }
@@ -172,26 +173,32 @@ impl Queue {
                 self.take_if(false, head, sink);
                 return None;
             }
-            head.owner = 0;
+            let in_set = head.in_set;
+            self.set_owner(&mut head, 0);
             self.take(head, sink);
+            if in_set {
+                // An event may have come too late for the take, and too early for the set.
+                self.reconsider();
+            }
             Some(Ok(()))
         })
         .flatten();
-        if result.is_err() {
-            self.ring.head().owner = 0;
-        }
         if let Some(parker) = registered {
-            let mut after = Aftermath::default();
-            let mut tail = self.ring.tail();
-            tail.waiter.take_if(|(waiter, _)| Arc::ptr_eq(waiter, &parker));
-            // The wait set was kept silent about whatever is left.
-            if tail.membership.is_some() && tail.waiter.is_none() && tail.holds(1) {
-                self.mark_ready(&mut tail, &mut after);
-            }
-            drop(tail);
-            after.run();
+            self.ring.tail().waiter.take_if(|(waiter, _)| Arc::ptr_eq(waiter, &parker));
+        }
+        if result.is_err() {
+            self.set_owner(&mut self.ring.head(), 0);
+            self.reconsider();
         }
         result
+    }
+
+    #[inline]
+    fn set_owner(&self, head: &mut Head<'_>, threshold: usize) {
+        head.owner = threshold;
+        if head.in_set {
+            self.silenced.store(threshold != 0, Relaxed);
+        }
     }
 
     /// Fills `sink` if `ready`, unless the events are a handler's: then it runs the handler.
@@ -241,7 +248,7 @@ impl Queue {
                 flag.ring();
             }
         }
-        if any && tail.waiter.is_none() {
+        if any {
             self.mark_ready(&mut tail, &mut after);
         }
         drop(tail);

@@ -99,6 +99,7 @@ impl WaitSet {
         let ticket = Some(queue.clone());
         tail.membership = Some(Membership { set: set.clone(), key, enabled: true, ticket });
         head.in_set = true;
+        queue.silenced.store(head.owner != 0, Relaxed);
         queue.feeders.set_parent(Some(set.feeders.clone()));
         if tail.holds(1) {
             queue.mark_ready(&mut tail, &mut after);
@@ -247,7 +248,7 @@ impl Core {
     fn redeem(self: &Arc<Self>, ticket: Arc<Queue>) -> Option<u64> {
         let queue = ticket.clone();
         let mut tail = queue.ring.tail();
-        let ready = tail.waiter.is_none() && tail.holds(1);
+        let ready = !queue.silenced.load(Relaxed) && tail.holds(1);
         let member = tail.membership.as_mut()?;
         // A ticket may be left over from an earlier membership.
         if !Arc::ptr_eq(&member.set, self) || member.ticket.is_some() {
@@ -313,7 +314,7 @@ impl Queue {
     #[inline]
     pub(super) fn mark_ready(&self, tail: &mut Tail<'_>, after: &mut Aftermath) {
         let Some(member) = tail.membership.as_mut().filter(|member| member.enabled) else { return };
-        let Some(ticket) = member.ticket.take() else { return };
+        let Some(ticket) = member.ticket.take_if(|_| !self.silenced.load(Relaxed)) else { return };
         self.listed.store(true, Relaxed);
         let mut list = member.set.list.lock();
         if !list.closed {

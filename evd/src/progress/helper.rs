@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The helper takes over a lane that no consumer has driven for this long.
-const LEASE: Duration = Duration::from_millis(1);
+const LEASE: Duration = Duration::from_millis(if cfg!(loom) { 0 } else { 1 });
 
 /// The lanes of one adapter. It does not keep them alive.
 #[derive(Default)]
