@@ -3,7 +3,7 @@
 //! # Lock order
 //!
 //! A queue's gate, a lane, a queue's tail, its head, then leaves: a route, a wait set's list,
-//! feeders, a parker. Two queues lock in address order. Whatever may run a consumer's code, such
+//! feeders, a parker. Two queues lock in the order of their creation. Whatever may run a consumer's code, such
 //! as a waker or a drop, goes into an [`Aftermath`](crate::progress::Aftermath) instead.
 
 mod descriptor;

@@ -1,6 +1,13 @@
 //! The state behind an EVD, and its producing end.
 
-use std::{collections::VecDeque, sync::Arc, task::Waker};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::Waker,
+};
 
 use slab::Slab;
 
@@ -30,6 +37,8 @@ pub(crate) struct Queue {
     /// Whether a blocked waiter keeps its wait set silent. Written under the head's lock.
     pub(super) silenced: AtomicBool,
     pub(crate) feeders: Arc<Feeders>,
+    /// Of two queues, the one with the lower rank is locked first.
+    pub(super) rank: u64,
 }
 
 /// What producers need, under the tail's lock. Fields that [`Outlet`] repeats change under both.
@@ -83,6 +92,7 @@ pub(super) struct Attached {
 
 impl Queue {
     pub(super) fn new(capacity: usize) -> Arc<Self> {
+        static CREATED: AtomicU64 = AtomicU64::new(0);
         let inlet = Inlet { capacity, ..Inlet::default() };
         let outlet = Outlet { capacity, ..Outlet::default() };
         Arc::new(Self {
@@ -91,6 +101,7 @@ impl Queue {
             listed: AtomicBool::new(false),
             silenced: AtomicBool::new(false),
             feeders: Arc::default(),
+            rank: CREATED.fetch_add(1, Relaxed),
         })
     }
 

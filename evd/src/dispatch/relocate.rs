@@ -66,7 +66,7 @@ pub(super) fn relocate(
     let mut after = Aftermath::default();
     // Declared before the locks, so that no lane can be freed under them.
     let mut lanes = Vec::new();
-    let (mut from, mut to) = if Arc::as_ptr(from) < Arc::as_ptr(to) {
+    let (mut from, mut to) = if from.rank < to.rank {
         (Locked::new(from), Locked::new(to))
     } else {
         let to = Locked::new(to);
