@@ -1,8 +1,10 @@
 //! The `dapl` command. Each subcommand has a file beside this one.
 
 mod args;
+mod ats;
 mod info;
 mod output;
+mod resolve;
 
 use std::process::ExitCode;
 
@@ -12,7 +14,8 @@ use crate::output::Output;
 
 const EXAMPLES: &str = "\
 Examples:
-  dapl info                        list the adapters on this machine";
+  dapl info                        list the adapters on this machine
+  dapl resolve 10.0.0.2            find the GID and path of an address";
 
 /// Inspects, tests and measures RDMA adapters.
 #[derive(Parser)]
@@ -28,6 +31,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Info(info::Args),
+    Resolve(resolve::Args),
+    Ats(ats::Args),
 }
 
 fn main() -> ExitCode {
@@ -38,5 +43,7 @@ fn main() -> ExitCode {
     let out = Output::new(cli.json);
     output::conclude(match cli.command {
         Command::Info(args) => info::run(&args, out),
+        Command::Resolve(args) => resolve::run(&args, out),
+        Command::Ats(args) => ats::run(&args, out),
     })
 }

@@ -1,0 +1,141 @@
+//! `dapl resolve`: translates an IP address to a GID and path, or back.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use dapl::ats::{
+    Administrator, Arp, Ats, Chain, Gid, Monitor, PKey, Resolver, Route, parse_address,
+};
+use serde_json::{Value, json};
+
+use crate::output::Output;
+
+const EXAMPLES: &str = "\
+Examples:
+  dapl resolve 10.0.0.2
+  dapl resolve fd00::2 --via ats --json
+  dapl resolve fe80::2:c900:2:1 --reverse";
+
+/// Translate an IP address to a GID and path, or back
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// An IP address (a link-local one as fe80::1%ib0), or with --reverse a GID
+    address: String,
+    /// Whom to ask
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Via::Auto)]
+    via: Via,
+    /// List the addresses of a GID
+    #[arg(long)]
+    reverse: bool,
+    #[command(flatten)]
+    subnet: Subnet,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Via {
+    /// The records in the subnet administrator
+    Ats,
+    /// The kernel's ARP and neighbour discovery
+    Arp,
+    /// ARP, and then ATS
+    Auto,
+}
+
+/// How to reach the subnet administrator.
+#[derive(clap::Args)]
+pub(crate) struct Subnet {
+    /// The InfiniBand device, such as mlx5_0 [default: the first with an active port]
+    #[arg(long, global = true, value_name = "NAME")]
+    device: Option<String>,
+    /// The port of the device [default: the first active one]
+    #[arg(long, global = true, value_name = "NUMBER")]
+    port: Option<u8>,
+    /// The partition of the ATS records, in hexadecimal
+    #[arg(long, global = true, default_value_t = PKey::DEFAULT)]
+    pkey: PKey,
+    /// How long to wait for an answer, up to 120 [default: 5 for ATS, 3 for ARP]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
+    timeout: Option<Duration>,
+}
+
+impl Subnet {
+    pub(crate) fn join(&self) -> Result<(Administrator, Ats)> {
+        let mut builder = Administrator::builder();
+        if let Some(name) = &self.device {
+            builder = builder.device(name.trim());
+        }
+        if let Some(number) = self.port {
+            builder = builder.port(number);
+        }
+        if let Some(timeout) = self.timeout {
+            builder = builder.timeout(timeout);
+        }
+        let administrator = builder.build()?;
+        let ats = Ats::new(&administrator).in_partition(self.pkey);
+        Ok((administrator, ats))
+    }
+}
+
+fn timeout(text: &str) -> Result<Duration> {
+    match text.trim().parse() {
+        Ok(seconds @ 0.001..=120.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => bail!("expected a number of seconds from 0.001 to 120"),
+    }
+}
+
+pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
+    let (subject, interface) = match args.address.split_once('%') {
+        Some((subject, interface)) => (subject, Some(interface.trim())),
+        None => (args.address.as_str(), None),
+    };
+    if args.reverse {
+        let gid: Gid = subject.parse()?;
+        let addresses = resolver(args, interface)?.reverse(gid).wait()?;
+        addresses.iter().try_for_each(|address| out.line(address))?;
+        return out.json(&json!({ "gid": gid.to_string(), "addresses": addresses }));
+    }
+    let address = parse_address(subject)?;
+    let fields = describe(address, &resolver(args, interface)?.resolve(address).wait()?);
+    for (name, value) in &fields {
+        out.line(format_args!("{name:<14}{}", value.as_str().unwrap_or(&value.to_string())))?;
+    }
+    out.json(&Value::from_iter(fields))
+}
+
+fn resolver(args: &Args, interface: Option<&str>) -> Result<Chain> {
+    let (administrator, ats) = args.subnet.join()?;
+    let arp = || {
+        let mut builder = Arp::builder(&Monitor::new()?).paths_from(&administrator);
+        if let Some(name) = interface {
+            builder = builder.interface(name);
+        }
+        if let Some(timeout) = args.subnet.timeout {
+            builder = builder.timeout(timeout);
+        }
+        builder.build()
+    };
+    Ok(match args.via {
+        Via::Ats => Chain::new(ats),
+        Via::Arp => Chain::new(arp()?),
+        Via::Auto => Chain::new(arp()?).or(ats),
+    })
+}
+
+/// The fields that the route has, in the order in which to show them.
+fn describe(address: IpAddr, route: &Route) -> Vec<(&'static str, Value)> {
+    let path = route.path();
+    let mut fields = vec![
+        ("address", json!(address)),
+        ("gid", json!(route.gid().to_string())),
+        ("pkey", json!(route.pkey().to_string())),
+        ("queue_pair", json!(route.queue_pair())),
+        ("dlid", json!(path.map(|path| path.dlid()))),
+        ("slid", json!(path.map(|path| path.slid()))),
+        ("service_level", json!(path.map(|path| path.service_level()))),
+        ("mtu", json!(path.and_then(|path| path.mtu()))),
+    ];
+    fields.retain(|(_, value)| !value.is_null());
+    fields
+}

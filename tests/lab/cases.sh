@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# What the labs `ats` and `arp` share: building, and checking what a command prints.
+
+passed=0 failed=0
+
+# executable NAME CARGO_ARG...: builds, and prints the path of the target called NAME.
+executable() {
+    cargo "${@:2}" --quiet --message-format json-render-diagnostics |
+        jq -rs --arg name "$1" '(.[] | select(.target.name == $name) | .executable) // error("not built")'
+}
+
+# expect STATUS TITLE PATTERN COMMAND...: COMMAND exits with STATUS, and its output, joined into one
+# line, matches the extended regular expression PATTERN.
+expect() {
+    local output status=0
+    output=$("${@:4}" 2>&1) || status=$?
+    if [[ $status == "$1" && ${output//$'\n'/ } =~ $3 ]]; then
+        passed=$((passed + 1))
+        echo "ok    $2"
+    else
+        failed=$((failed + 1))
+        printf 'FAIL  %s\n      wanted status %s and /%s/, got status %s and:\n%s\n' \
+            "$2" "$1" "$3" "$status" "$output"
+    fi
+}
+succeeds() { expect 0 "$@"; }
+fails() { expect 1 "$@"; }
+
+# rust_test NAME COMMAND...: runs one of the tests that cargo skips for want of a lab.
+rust_test() { succeeds "${1//_/ }" 'ok\. 1 passed' "${@:2}" --ignored --exact "$1"; }
+
+summary() {
+    echo "$passed passed, $failed failed"
+    ((failed == 0))
+}
