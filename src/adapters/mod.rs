@@ -1,5 +1,8 @@
 //! Opens adapters by name. Each kind of adapter has a file beside this one.
 
+mod shm;
+mod tcp;
+
 use std::sync::Arc;
 
 use dapl_ats::Resolver;
@@ -15,7 +18,7 @@ struct Kind {
     list: fn() -> Result<Vec<Listing>>,
 }
 
-const KINDS: &[Kind] = &[];
+const KINDS: &[Kind] = &[tcp::KIND, shm::KIND];
 
 /// Opens an adapter with the default [`Options`].
 ///

@@ -1,0 +1,538 @@
+//! One lane: its connections, its listeners, and the choice of what to do next.
+//!
+//! # Polled and parked connections
+//!
+//! Asking epoll costs a system call, so the few connections that were last in use are *polled*:
+//! read directly, each time the lane is. All others are *parked* and cost nothing until their
+//! socket raises an edge. The lane looks for edges every [`Link::LOOK_INTERVAL`], and on every poll
+//! while it has no connection to poll or more active ones than it can poll.
+
+mod dialing;
+mod greeting;
+mod listeners;
+mod poller;
+mod session;
+
+use std::{
+    any::Any,
+    cmp::Reverse,
+    collections::{BinaryHeap, VecDeque},
+    os::fd::{AsFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
+use dapl_evd::{
+    Address, Disconnect, Error, Result,
+    provider::{
+        ConnectRequest, ConnectionKey, Context, Driver, End, KeyTable, ListenerKey, Readiness,
+        Settings,
+    },
+};
+use slab::Slab;
+
+use self::{
+    dialing::Dialing,
+    greeting::Greeting,
+    listeners::{Listeners, Request},
+    poller::{Poller, Token},
+    session::Session,
+};
+use crate::{
+    engine::{
+        Engine, Output, Spares, Stop,
+        handshake::{Offer, Terms},
+    },
+    link::{Edge, Link, Network, socket},
+    wire::startup::Kind,
+};
+
+/// For how many polls a lane looks for edges every time, after it had to park a connection to make
+/// way for another.
+const CROWDED_POLLS: u32 = 64;
+/// How many polls in a row may find work before the lane spares the time to read the clock.
+const BUSY_POLLS: u32 = 16;
+/// A polled connection that has been silent for this long is parked, unless it is the only one.
+const SILENCE: Duration = Duration::from_millis(10);
+
+/// The options that both links have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Options {
+    pub(crate) crc: bool,
+    pub(crate) receive_timeout: Duration,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) max_handshakes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            crc: false,
+            receive_timeout: Duration::from_secs(10),
+            handshake_timeout: Duration::from_secs(10),
+            max_handshakes: 1024,
+        }
+    }
+}
+
+#[allow(clippy::large_enum_variant, reason = "the large one is the usual one, and is not moved")]
+enum Stage<L> {
+    Dialing(Box<Dialing>),
+    Open(Session<L>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attention {
+    Parked,
+    /// In the queue of those that have work and no turn.
+    Queued,
+    Polled,
+}
+
+struct Entry<L> {
+    stage: Stage<L>,
+    attention: Attention,
+    /// It has moved bytes since the last sweep for silent connections.
+    active: bool,
+    watches_output: bool,
+    /// The earliest of its timers. Any others are stale.
+    timer: Option<Instant>,
+}
+
+impl<L: Link> Entry<L> {
+    fn socket(&self) -> BorrowedFd<'_> {
+        match &self.stage {
+            Stage::Dialing(dialing) => dialing.greeting.socket.as_fd(),
+            Stage::Open(session) => session.link.as_fd(),
+        }
+    }
+
+    #[inline]
+    fn session(&mut self) -> Option<&mut Session<L>> {
+        match &mut self.stage {
+            Stage::Dialing(_) => None,
+            Stage::Open(session) => Some(session),
+        }
+    }
+
+    #[inline]
+    fn deadline(&self) -> Option<Instant> {
+        match &self.stage {
+            Stage::Dialing(dialing) => dialing.deadline,
+            Stage::Open(session) => session.deadline(),
+        }
+    }
+}
+
+pub(crate) struct Lane<N: Network> {
+    network: N,
+    options: Options,
+    poller: Poller,
+    listeners: Listeners<N>,
+    /// A connection keeps its slot while it lingers, after the library has reused its key.
+    entries: Slab<Entry<N::Link>>,
+    /// The slot of each key.
+    slots: Vec<usize>,
+    polled: VecDeque<usize>,
+    queued: VecDeque<usize>,
+    /// Deadlines move often and rarely pass, so a timer is only checked when it comes up.
+    timers: BinaryHeap<Reverse<(Instant, usize)>>,
+    spares: Spares,
+    next_look: Instant,
+    next_sweep: Instant,
+    /// How many more polls must look for edges whatever the time.
+    eager_polls: u32,
+    busy_polls: u32,
+}
+
+impl<N: Network> Lane<N> {
+    pub(crate) fn new(network: N, options: Options) -> Result<Self> {
+        let now = Instant::now();
+        Ok(Self {
+            listeners: Listeners::new(network.clone(), options),
+            network,
+            options,
+            poller: Poller::new()?,
+            entries: Slab::new(),
+            slots: Vec::new(),
+            polled: VecDeque::with_capacity(N::Link::POLLED),
+            queued: VecDeque::new(),
+            timers: BinaryHeap::new(),
+            spares: Spares::default(),
+            next_look: now,
+            next_sweep: now,
+            eager_polls: 0,
+            busy_polls: 0,
+        })
+    }
+
+    fn offer(&self, settings: &Settings) -> Offer {
+        let depth = settings.read_depth as u16;
+        Offer { crc: self.options.crc, reads_in: depth, reads_out: depth }
+    }
+
+    fn insert(&mut self, key: ConnectionKey, stage: Stage<N::Link>) -> Result<usize> {
+        let (attention, timer) = (Attention::Parked, None);
+        let entry = Entry { stage, attention, active: false, watches_output: false, timer };
+        self.poller.add(entry.socket(), Token::Connection(self.entries.vacant_key()))?;
+        let (index, slot) = (key.0 as usize, self.entries.insert(entry));
+        self.slots.resize(self.slots.len().max(index + 1), usize::MAX);
+        self.slots[index] = slot;
+        Ok(slot)
+    }
+
+    fn remove(&mut self, slot: usize) {
+        let entry = self.entries.remove(slot);
+        self.poller.remove(entry.socket());
+        match entry.attention {
+            Attention::Parked => {}
+            Attention::Queued => self.queued.retain(|&other| other != slot),
+            Attention::Polled => self.polled.retain(|&other| other != slot),
+        }
+    }
+
+    /// Ends a connection at once, without lingering.
+    #[cold]
+    fn fail(&mut self, slot: usize, reason: End, context: &mut Context) {
+        match &mut self.entries[slot].stage {
+            Stage::Dialing(dialing) => finish(context, dialing.key, reason),
+            Stage::Open(session) => {
+                session.stop(Stop::Closed, Some(reason), context, &mut self.spares)
+            }
+        }
+        self.remove(slot);
+    }
+
+    fn open_session(
+        &self,
+        key: ConnectionKey,
+        (link, terms): (N::Link, Terms),
+        private_data: &[u8],
+        context: &mut Context,
+    ) -> Result<Session<N::Link>> {
+        let mut connection = context.connection(key).ok_or(Error::Closed)?;
+        let settings = *connection.settings();
+        let engine = Engine::new(terms, connection.domain::<KeyTable>().ok_or(Error::WrongZone)?);
+        if !engine.awaits_ready() {
+            connection.established(private_data);
+        }
+        let deadline = Instant::now().checked_add(settings.connect_timeout);
+        let (disconnect, receive) = (settings.disconnect_timeout, self.options.receive_timeout);
+        Ok(Session::new((link, engine), key, deadline, disconnect, receive))
+    }
+
+    fn try_accept(
+        &mut self,
+        key: ConnectionKey,
+        request: Box<dyn Any>,
+        private_data: &[u8],
+        context: &mut Context,
+    ) -> Result<usize> {
+        let Request { socket, startup } = *request.downcast().map_err(|_| Error::WrongZone)?;
+        let offer = self.offer(context.connection(key).ok_or(Error::Closed)?.settings());
+        let (reply, terms) = offer.answer(startup);
+        let (reply, attachment) =
+            (reply.encode(Kind::Reply, private_data), self.network.attachment()?);
+        socket::send_startup(socket.as_fd(), &reply, attachment.as_ref().map(AsFd::as_fd))
+            .map_err(|errno| Error::os("answer the peer", errno))?;
+        let link = N::link(socket, attachment, false)?;
+        let session = self.open_session(key, (link, terms), &[], context)?;
+        self.insert(key, Stage::Open(session))
+    }
+
+    /// Carries a connecting side's handshake on.
+    fn dial(&mut self, slot: usize, edge: Edge, context: &mut Context) {
+        let Stage::Dialing(dialing) = &mut self.entries[slot].stage else { return };
+        let terms = match dialing.proceed() {
+            Ok(Some(terms)) => terms,
+            Ok(None) => return,
+            Err(reason) => return self.fail(slot, reason, context),
+        };
+        let Entry { stage: Stage::Dialing(dialing), .. } = self.entries.remove(slot) else {
+            return;
+        };
+        let Dialing { key, greeting: Greeting { socket, gatherer, attachment }, .. } = *dialing;
+        self.poller.remove(&socket);
+        let private_data = gatherer.frame().map_or(&[][..], |(_, private_data)| private_data);
+        let opened = N::link(socket, attachment, true).and_then(|mut link| {
+            link.notified(edge);
+            let session = self.open_session(key, (link, terms), private_data, context)?;
+            self.insert(key, Stage::Open(session))
+        });
+        match opened {
+            Ok(slot) => drop(self.attend(slot, true, context)),
+            Err(error) => finish(context, key, End::Broken(error)),
+        }
+    }
+
+    /// Makes a session one of the polled, and serves it.
+    #[inline]
+    fn attend(&mut self, slot: usize, receive: bool, context: &mut Context) -> bool {
+        if self.entries[slot].attention != Attention::Polled {
+            self.start_polling(slot);
+        }
+        self.serve(slot, receive, context)
+    }
+
+    fn start_polling(&mut self, slot: usize) {
+        if self.entries[slot].attention == Attention::Queued {
+            self.queued.retain(|&other| other != slot);
+        }
+        if self.polled.len() == N::Link::POLLED {
+            self.park_oldest();
+            self.eager_polls = CROWDED_POLLS;
+        }
+        self.polled.push_back(slot);
+        let entry = &mut self.entries[slot];
+        (entry.attention, entry.active) = (Attention::Polled, true);
+        entry.session().into_iter().for_each(|session| session.link.unpark());
+    }
+
+    /// Stops polling the connection that has been polled the longest.
+    fn park_oldest(&mut self) {
+        let Some(slot) = self.polled.pop_front() else { return };
+        let entry = &mut self.entries[slot];
+        if entry.session().is_none_or(Session::park) {
+            entry.attention = Attention::Parked;
+        } else {
+            entry.attention = Attention::Queued;
+            self.queued.push_back(slot);
+        }
+    }
+
+    #[inline]
+    fn serve(&mut self, slot: usize, receive: bool, context: &mut Context) -> bool {
+        let entry = &mut self.entries[slot];
+        let Some(session) = entry.session() else { return false };
+        let moved = session.serve(receive, context, &mut self.spares);
+        let blocked = N::Link::WRITES_TO_SOCKET && session.engine.output == Output::Blocked;
+        let (over, deadline) = (session.is_over(), session.deadline());
+        entry.active |= moved;
+        if over {
+            self.remove(slot);
+        } else if blocked || deadline.is_some() {
+            self.follow_up(slot, blocked, context);
+        }
+        moved
+    }
+
+    /// Makes sure that a connection's deadline is noticed, and the end of its being `blocked`.
+    fn follow_up(&mut self, slot: usize, blocked: bool, context: &mut Context) {
+        let entry = &mut self.entries[slot];
+        if let Some(deadline) = entry.deadline()
+            && entry.timer.is_none_or(|timer| deadline < timer)
+        {
+            entry.timer = Some(deadline);
+            self.timers.push(Reverse((deadline, slot)));
+        }
+        if blocked
+            && !std::mem::replace(&mut entry.watches_output, true)
+            && let Err(error) = self.poller.watch_output(entry.socket(), Token::Connection(slot))
+        {
+            self.fail(slot, End::Broken(error), context);
+        }
+    }
+
+    /// The next deadline of a connection. Drops or moves the timers that are in its way.
+    fn next_timer(&mut self) -> Option<(Instant, usize)> {
+        loop {
+            let &Reverse((time, slot)) = self.timers.peek()?;
+            let entry = self.entries.get_mut(slot).filter(|entry| entry.timer == Some(time));
+            if entry.as_ref().is_some_and(|entry| entry.deadline() == Some(time)) {
+                return Some((time, slot));
+            }
+            self.timers.pop();
+            if let Some(entry) = entry {
+                entry.timer = entry.deadline();
+                self.timers.extend(entry.timer.map(|time| Reverse((time, slot))));
+            }
+        }
+    }
+
+    /// Acts on edges and deadlines. Returns whether there were any that mattered.
+    fn look(&mut self, now: Instant, context: &mut Context) -> bool {
+        self.next_look = now + N::Link::LOOK_INTERVAL;
+        let mut active = false;
+        for index in 0..self.poller.look() {
+            active = true;
+            match self.poller.edge(index) {
+                (Token::Listener(key), _) => self.listeners.accept(key, &self.poller, context),
+                (Token::Handshake(serial), _) => {
+                    self.listeners.proceed(serial, &self.poller, context)
+                }
+                (Token::Connection(slot), edge) => {
+                    match self.entries.get_mut(slot).map(Entry::session) {
+                        Some(Some(session)) => {
+                            session.link.notified(edge);
+                            self.attend(slot, true, context);
+                        }
+                        Some(None) => self.dial(slot, edge, context),
+                        None => {}
+                    }
+                }
+            }
+        }
+        if self.poller.has_more() {
+            self.eager_polls = self.eager_polls.max(1);
+        }
+        self.listeners.expire(now, &self.poller, context);
+        while let Some((_, slot)) = self.next_timer().filter(|&(time, _)| time <= now) {
+            active = true;
+            let session = self.entries[slot].session();
+            if session.is_some_and(|session| session.expire(now, context, &mut self.spares)) {
+                self.attend(slot, true, context);
+            } else {
+                self.fail(slot, End::TimedOut, context);
+            }
+        }
+        if now >= self.next_sweep {
+            self.next_sweep = now + SILENCE;
+            self.park_silent();
+        }
+        active
+    }
+
+    fn park_silent(&mut self) {
+        for _ in 0..self.polled.len() {
+            if std::mem::take(&mut self.entries[self.polled[0]].active) || self.polled.len() == 1 {
+                self.polled.rotate_left(1);
+            } else {
+                self.park_oldest();
+            }
+        }
+    }
+}
+
+impl<N: Network> Driver for Lane<N> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn listen(&mut self, listener: ListenerKey, qualifier: u64) -> Result<u64> {
+        self.listeners.listen(listener, qualifier, &self.poller)
+    }
+
+    fn unlisten(&mut self, listener: ListenerKey) {
+        self.listeners.unlisten(listener, &self.poller);
+    }
+
+    fn connect(
+        &mut self,
+        context: &mut Context,
+        key: ConnectionKey,
+        (address, qualifier): (Address, u64),
+        private_data: &[u8],
+    ) -> Result<()> {
+        let settings = *context.connection(key).ok_or(Error::Closed)?.settings();
+        let deadline = Instant::now().checked_add(settings.connect_timeout);
+        let asked = self.network.dial(address, qualifier)?.and_then(|socket| {
+            let offer = self.offer(&settings);
+            let mut dialing = Dialing::new(key, (socket, qualifier), offer, private_data, deadline);
+            Ok((dialing.ask()?, dialing))
+        });
+        match asked {
+            Ok((sent, dialing)) => {
+                let slot = self.insert(key, Stage::Dialing(Box::new(dialing)))?;
+                self.follow_up(slot, !sent, context);
+            }
+            Err(reason) => finish(context, key, reason),
+        }
+        Ok(())
+    }
+
+    fn accept(
+        &mut self,
+        context: &mut Context,
+        key: ConnectionKey,
+        request: Box<dyn ConnectRequest>,
+        private_data: &[u8],
+    ) {
+        match self.try_accept(key, request, private_data, context) {
+            Ok(slot) => drop(self.attend(slot, false, context)),
+            Err(error) => finish(context, key, End::Broken(error)),
+        }
+    }
+
+    fn doorbell(&mut self, context: &mut Context, key: ConnectionKey) {
+        let slot = self.slots[key.0 as usize];
+        let Some(session) = self.entries[slot].session() else { return };
+        let has_request = context.connection(key).is_some_and(|it| it.peek_request().is_some());
+        if session.engine.doorbell(has_request) {
+            self.attend(slot, false, context);
+        }
+    }
+
+    fn disconnect(&mut self, context: &mut Context, key: ConnectionKey, how: Disconnect) {
+        let slot = self.slots[key.0 as usize];
+        match (self.entries[slot].session(), how) {
+            (Some(session), Disconnect::Graceful) => session.close(),
+            (Some(session), _) => session.stop(Stop::Closed, None, context, &mut self.spares),
+            (None, _) => return self.fail(slot, End::Disconnected, context),
+        }
+        self.attend(slot, false, context);
+    }
+
+    fn poll(&mut self, context: &mut Context) -> bool {
+        let mut active = false;
+        // Backwards, since a connection that ends leaves the list.
+        for index in (0..self.polled.len()).rev() {
+            let slot = self.polled[index];
+            if self.entries[slot].session().is_some_and(|session| session.may_have_work()) {
+                active |= self.serve(slot, true, context);
+            }
+        }
+        for _ in 0..self.queued.len() {
+            let Some(slot) = self.queued.pop_front() else { break };
+            self.entries[slot].attention = Attention::Parked;
+            active |= self.attend(slot, true, context);
+        }
+
+        let eager = self.eager_polls > 0 || self.polled.is_empty();
+        self.eager_polls = self.eager_polls.saturating_sub(1);
+        self.busy_polls = if active { (self.busy_polls + 1) % BUSY_POLLS } else { 0 };
+        if eager || self.busy_polls == 0 {
+            let now = Instant::now();
+            if eager || now >= self.next_look {
+                active |= self.look(now, context);
+            }
+        }
+        active
+    }
+
+    fn arm(&mut self) -> Readiness {
+        // Whatever ends the sleep must be seen by the poll that follows it.
+        self.eager_polls = self.eager_polls.max(1);
+        while !self.polled.is_empty() {
+            self.park_oldest();
+        }
+        if !self.queued.is_empty() || self.poller.has_more() {
+            return Readiness::Busy;
+        }
+        Readiness::Idle(earlier(self.next_timer().map(|(time, _)| time), self.listeners.deadline()))
+    }
+}
+
+impl<N: Network> Drop for Lane<N> {
+    fn drop(&mut self) {
+        for (_, entry) in &mut self.entries {
+            entry.session().into_iter().for_each(|session| session.abandon(&mut self.spares));
+        }
+    }
+}
+
+/// Tells the library that a connection is over, and that we are done with it.
+fn finish(context: &mut Context, key: ConnectionKey, reason: End) {
+    tracing::debug!(key = key.0, ?reason, "a connection ends");
+    if let Some(mut connection) = context.connection(key) {
+        connection.end(reason);
+        connection.drained();
+    }
+}
+
+/// The earlier of two deadlines, where `None` is never.
+#[inline]
+fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}

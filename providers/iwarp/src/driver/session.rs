@@ -1,0 +1,186 @@
+//! A connection whose handshake frames have crossed: an engine, its link, and their deadlines.
+
+use std::time::{Duration, Instant};
+
+use dapl_evd::provider::{ConnectionKey, Context, End};
+
+use super::earlier;
+use crate::{
+    engine::{Engine, Input, Output, Spares, Stop, Turn},
+    link::Link,
+    wire::fault::Fault,
+};
+
+#[derive(Debug)]
+pub(super) struct Session<L> {
+    pub(super) link: L,
+    pub(super) engine: Engine,
+    /// `None` once the connection is drained, and only lingers.
+    pub(super) key: Option<ConnectionKey>,
+    /// When the accept, the disconnect or the lingering must be over.
+    limit: Option<Instant>,
+    /// When the message that waits for a receive stops waiting.
+    starves: Option<Instant>,
+    disconnect_timeout: Duration,
+    receive_timeout: Duration,
+}
+
+impl<L: Link> Session<L> {
+    pub(super) fn new(
+        (link, engine): (L, Engine),
+        key: ConnectionKey,
+        accept_deadline: Option<Instant>,
+        disconnect_timeout: Duration,
+        receive_timeout: Duration,
+    ) -> Self {
+        let limit = accept_deadline.filter(|_| engine.awaits_ready());
+        Self {
+            link,
+            engine,
+            key: Some(key),
+            limit,
+            starves: None,
+            disconnect_timeout,
+            receive_timeout,
+        }
+    }
+
+    /// Whether [`serve`](Self::serve) could get anything done.
+    #[inline]
+    pub(super) fn may_have_work(&self) -> bool {
+        self.may_receive() || self.may_transmit()
+    }
+
+    #[inline]
+    fn may_receive(&self) -> bool {
+        match self.engine.input {
+            Input::Open => self.link.may_have_input(),
+            Input::Resumed => true,
+            Input::Starved | Input::Over => false,
+        }
+    }
+
+    #[inline]
+    fn may_transmit(&self) -> bool {
+        matches!(self.engine.output, Output::Ready | Output::Blocked)
+    }
+
+    /// Moves what can be moved, inwards too if `receive`. Returns whether anything was.
+    #[inline]
+    pub(super) fn serve(
+        &mut self,
+        receive: bool,
+        context: &mut Context,
+        spares: &mut Spares,
+    ) -> bool {
+        let Some(key) = self.key else { return self.engine.linger(&mut self.link, spares) };
+        self.exchange(receive, key, context, spares).unwrap_or_else(|stop| {
+            self.stop(stop, None, context, spares);
+            true
+        })
+    }
+
+    #[inline]
+    fn exchange(
+        &mut self,
+        receive: bool,
+        key: ConnectionKey,
+        context: &mut Context,
+        spares: &mut Spares,
+    ) -> Result<bool, Stop> {
+        let mut moved = false;
+        if receive && self.may_receive() {
+            let accepting = self.engine.awaits_ready();
+            moved =
+                self.engine.receive(&mut Turn { stream: &mut self.link, spares, context, key })?;
+            if accepting && !self.engine.awaits_ready() {
+                self.limit = None;
+            }
+            if self.engine.input != Input::Starved {
+                self.starves = None;
+            } else if moved || self.starves.is_none() {
+                self.starves = Instant::now().checked_add(self.receive_timeout);
+            }
+        }
+        if self.may_transmit() {
+            moved |=
+                self.engine.transmit(&mut Turn { stream: &mut self.link, spares, context, key })?;
+        }
+        Ok(moved)
+    }
+
+    /// Starts a graceful disconnect.
+    pub(super) fn close(&mut self) {
+        self.engine.close();
+        self.limit_to_disconnect_timeout();
+    }
+
+    fn limit_to_disconnect_timeout(&mut self) {
+        self.limit = earlier(self.limit, Instant::now().checked_add(self.disconnect_timeout));
+    }
+
+    /// Ends and drains the connection, for `reason` or else the engine's, and starts to linger.
+    #[cold]
+    pub(super) fn stop(
+        &mut self,
+        stop: Stop,
+        reason: Option<End>,
+        context: &mut Context,
+        spares: &mut Spares,
+    ) {
+        let Some(key) = self.key.take() else { return };
+        let reason = reason.unwrap_or(self.engine.stop(stop, spares));
+        super::finish(context, key, reason);
+        self.starves = None;
+        self.limit_to_disconnect_timeout();
+        self.engine.linger(&mut self.link, spares);
+    }
+
+    /// Says goodbye as far as that can be done at once. The link is dropped next.
+    pub(super) fn abandon(&mut self, spares: &mut Spares) {
+        if self.key.take().is_some() {
+            self.engine.stop(Stop::Closed, spares);
+        }
+        self.engine.linger(&mut self.link, spares);
+    }
+
+    /// Whether nothing is left to do, not even lingering.
+    #[inline]
+    pub(super) fn is_over(&self) -> bool {
+        self.key.is_none() && self.engine.input == Input::Over && self.engine.output == Output::Over
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        earlier(self.limit, self.starves)
+    }
+
+    /// Acts on a deadline that has passed. Returns whether the session has time left.
+    pub(super) fn expire(
+        &mut self,
+        now: Instant,
+        context: &mut Context,
+        spares: &mut Spares,
+    ) -> bool {
+        // What has arrived or was posted in time counts, however late this thread is to see it.
+        self.serve(true, context, spares);
+        let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
+        if passed(self.limit) {
+            let reason = if self.engine.has_closed() { End::Disconnected } else { End::TimedOut };
+            self.stop(Stop::Closed, Some(reason), context, spares);
+            return false;
+        }
+        if passed(self.starves) {
+            self.stop(Fault::NoReceive.into(), None, context, spares);
+        }
+        true
+    }
+
+    /// Asks the link for an edge when there is work. Returns `false` if there already is.
+    pub(super) fn park(&mut self) -> bool {
+        let Engine { input, output, .. } = self.engine;
+        input != Input::Resumed
+            && output != Output::Ready
+            && self.link.park(input == Input::Open, output == Output::Blocked)
+    }
+}

@@ -1,0 +1,123 @@
+//! Scratch space. A lane lends it to a connection for one call, and the connection keeps it only
+//! while it holds bytes. So an idle connection has none.
+
+use super::stream::MAX_BATCH;
+use crate::{
+    memory::{Sink, Source},
+    wire::{
+        self, MAX_FRAME,
+        header::{Header, MAX_LEN},
+    },
+};
+
+/// A batch that is one byte short of full, the longest frame, and a few control messages.
+const CAPACITY: usize = MAX_BATCH + MAX_FRAME + 8 * MAX_LEN;
+/// How many unused buffers a lane keeps.
+const KEPT: usize = 64;
+
+/// A queue of bytes.
+#[derive(Debug)]
+pub(super) struct Buffer {
+    bytes: Box<[u8]>,
+    start: usize,
+    end: usize,
+}
+
+impl Buffer {
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.start == self.end
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes[self.start..self.end]
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self, count: usize) {
+        self.start += count;
+    }
+
+    /// Moves what is left to the front, so that all the free space follows it.
+    #[inline]
+    pub(super) fn compact(&mut self) {
+        if self.start > 0 && !self.is_empty() {
+            self.bytes.copy_within(self.start..self.end, 0);
+        }
+        (self.start, self.end) = (0, self.len());
+    }
+
+    /// The free space. What is put there counts once it is [committed](Self::commit).
+    #[inline]
+    pub(super) fn vacancy(&mut self) -> Sink<'_> {
+        Sink::from(&mut self.bytes[self.end..])
+    }
+
+    #[inline]
+    pub(super) fn commit(&mut self, count: usize) {
+        self.end += count;
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, source: Source<'_>) {
+        self.vacancy().copy_from(source);
+        self.commit(source.len());
+    }
+
+    /// Appends a whole frame, whose `len` bytes of payload come from `payload`.
+    #[inline(always)]
+    pub(super) fn push_frame<'a>(
+        &mut self,
+        header: Header,
+        (len, payload): (usize, impl IntoIterator<Item = Source<'a>>),
+        crc: bool,
+    ) {
+        let start = self.end;
+        let space = self.bytes[start..].first_chunk_mut().expect("a batch leaves room for a frame");
+        self.end += header.encode(len, space);
+        payload.into_iter().for_each(|source| self.push(source));
+        self.bytes[self.end..][..8].fill(0);
+        self.end = start + wire::frame_len(self.end - start);
+        if crc {
+            wire::seal(&mut self.bytes[start..self.end]);
+        }
+    }
+
+    /// Appends a frame that has no payload.
+    pub(super) fn push_control(&mut self, header: Header, crc: bool) {
+        self.push_frame(header, (0, None), crc);
+    }
+}
+
+/// A lane's unused buffers.
+#[derive(Debug, Default)]
+pub(crate) struct Spares(Vec<Box<[u8]>>);
+
+impl Spares {
+    /// Takes the buffer that a connection has `kept`, or else an empty one.
+    #[inline]
+    pub(super) fn lend(&mut self, kept: &mut Option<Buffer>) -> Buffer {
+        kept.take().unwrap_or_else(|| {
+            let bytes = self.0.pop().unwrap_or_else(|| vec![0; CAPACITY].into());
+            Buffer { bytes, start: 0, end: 0 }
+        })
+    }
+
+    /// Takes a buffer back, unless it holds bytes: then it is for the connection to keep.
+    #[inline]
+    pub(super) fn reclaim(&mut self, buffer: Buffer) -> Option<Buffer> {
+        if !buffer.is_empty() {
+            return Some(buffer);
+        }
+        if self.0.len() < KEPT {
+            self.0.push(buffer.bytes);
+        }
+        None
+    }
+}

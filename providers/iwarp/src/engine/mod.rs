@@ -1,0 +1,330 @@
+//! One connection's protocol, from the end of its handshake. The engine makes no system call and
+//! reads no clock: it moves bytes between a [`Stream`] and the library's work queues when told to.
+//!
+//! # Calling order
+//!
+//! [`receive`](Engine::receive) and [`transmit`](Engine::transmit) are called in any order until
+//! one returns a [`Stop`]. [`stop`](Engine::stop) then says what to report, and lets go of the work
+//! queues. After that only [`linger`](Engine::linger) is called, until it is done or time is up.
+//!
+//! # Hello and goodbye
+//!
+//! TCP closes the sockets of a killed process in good order, so the end of a stream does not show
+//! that the peer meant it. Two of our engines therefore greet each other, and say goodbye, with
+//! empty writes to places of their own. The standard tells every other peer to ignore those.
+
+mod buffer;
+pub(crate) mod handshake;
+mod inbound;
+mod outbound;
+mod stream;
+
+use std::{collections::VecDeque, io, sync::Arc};
+
+use dapl_evd::{
+    Error,
+    provider::{Connection, ConnectionKey, Context, End, KeyTable, Ticket},
+};
+use rustix::io::Errno;
+
+pub(crate) use self::{
+    buffer::Spares,
+    stream::{Broken, MAX_PIECES, MAX_SEGMENTS, Stream},
+};
+use self::{
+    handshake::{Opening, Terms},
+    inbound::Inbound,
+    outbound::Outbound,
+};
+use crate::wire::{
+    fault::{Code, Fault},
+    header::{Header, Place, Quote},
+};
+
+/// How many bytes a connection may move each way in one call, before others get a turn.
+const BUDGET: usize = 1 << 20;
+
+const HELLO: Place = Place { key: u32::from_be_bytes(*b"dapl"), address: 1 };
+const GOODBYE: Place = Place { address: 2, ..HELLO };
+
+/// Why a connection can go no further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    /// One side has disconnected.
+    Closed,
+    /// The peer did something wrong, in the quoted frame if there is one.
+    Fault(Fault, Option<Quote>),
+    /// The peer says that we did.
+    Terminated(Code),
+    /// A post cannot be carried out, and has been failed.
+    Impossible(&'static str),
+    Broken(Broken),
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault, None)
+    }
+}
+
+impl From<Broken> for Stop {
+    fn from(broken: Broken) -> Self {
+        Self::Broken(broken)
+    }
+}
+
+/// Whether there is a point in reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Input {
+    Open,
+    /// A message waits for a receive to be posted.
+    Starved,
+    /// One may have been, and there are bytes to parse even if the stream has no more.
+    Resumed,
+    /// The peer's stream has ended.
+    Over,
+}
+
+/// Whether there is a point in writing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Output {
+    /// Nothing can be sent until something is posted or arrives.
+    Idle,
+    /// There may be more to send.
+    Ready,
+    /// There is more to send, and the stream had no room.
+    Blocked,
+    /// Our stream has ended.
+    Over,
+}
+
+/// What a connection needs of its lane during one call.
+pub(crate) struct Turn<'a, S> {
+    pub(crate) stream: &'a mut S,
+    pub(crate) spares: &'a mut Spares,
+    pub(crate) context: &'a mut Context,
+    pub(crate) key: ConnectionKey,
+}
+
+/// The connection's work queues. Asking for them makes the library look for events afterwards.
+#[inline]
+fn queues(context: &mut Context, key: ConnectionKey) -> Result<Connection<'_>, Stop> {
+    context.connection(key).ok_or(Stop::Closed)
+}
+
+/// What both directions know.
+#[derive(Debug)]
+struct Shared {
+    terms: Terms,
+    keys: Arc<KeyTable>,
+    /// Our reads and atomics that await their responses, oldest first.
+    awaited: VecDeque<Awaited>,
+    /// The responses that we owe, oldest first.
+    owed: VecDeque<Owed>,
+    /// A frame has come, so the peer can take ours.
+    heard: bool,
+    /// The peer has said hello, so it will say goodbye.
+    greeted: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Awaited {
+    ticket: Ticket,
+    /// The request's sequence number, which also serves as a read's sink key and an atomic's id.
+    sequence: u32,
+    /// The size of a read; `None` for an atomic.
+    read_len: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Owed {
+    Read { source: Place, sink: Place, len: usize, request: Option<Quote> },
+    Atomic { id: u32, original: u64 },
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    shared: Shared,
+    inbound: Inbound,
+    outbound: Outbound,
+    pub(crate) input: Input,
+    pub(crate) output: Output,
+    /// A graceful disconnect is under way.
+    closing: bool,
+    /// Why writing failed. The connection goes on until the input that came before is used up.
+    write_error: Option<Errno>,
+}
+
+impl Engine {
+    pub(crate) fn new(terms: Terms, keys: Arc<KeyTable>) -> Self {
+        let (awaited, owed) = Default::default();
+        Self {
+            shared: Shared { terms, keys, awaited, owed, heard: false, greeted: false },
+            inbound: Inbound::default(),
+            outbound: Outbound::default(),
+            input: Input::Open,
+            output: Output::Ready,
+            closing: false,
+            write_error: None,
+        }
+    }
+
+    /// Whether the handshake still lacks the initiator's ready message.
+    #[inline]
+    pub(crate) fn awaits_ready(&self) -> bool {
+        self.shared.terms.opening == Opening::AwaitReady && !self.shared.heard
+    }
+
+    /// Takes note that something was posted. Returns whether that gives the engine work.
+    #[inline]
+    pub(crate) fn doorbell(&mut self, has_request: bool) -> bool {
+        let starved = self.input == Input::Starved;
+        if starved {
+            self.input = Input::Resumed;
+        }
+        if has_request {
+            self.wake_output();
+        }
+        starved || has_request
+    }
+
+    /// Starts a graceful disconnect.
+    pub(crate) fn close(&mut self) {
+        self.closing = true;
+        self.wake_output();
+    }
+
+    /// Whether a graceful disconnect has done all that this side can do.
+    pub(crate) fn has_closed(&self) -> bool {
+        self.closing && self.output == Output::Over && self.write_error.is_none()
+    }
+
+    #[inline]
+    fn wake_output(&mut self) {
+        if self.output == Output::Idle {
+            self.output = Output::Ready;
+        }
+    }
+
+    /// Reads, and acts on what came. Returns whether anything did.
+    #[inline]
+    pub(crate) fn receive<S: Stream>(&mut self, turn: &mut Turn<'_, S>) -> Result<bool, Stop> {
+        let before = (self.shared.heard, self.shared.greeted, self.shared.awaited.len());
+        let moved = match self.inbound.receive(&mut self.shared, &mut self.input, turn) {
+            Ok(moved) => moved,
+            Err(stop) => return self.input_stopped(stop, turn),
+        };
+        let after = (self.shared.heard, self.shared.greeted, self.shared.awaited.len());
+        if after != before || !self.shared.owed.is_empty() {
+            self.wake_output();
+        }
+        self.check_closed().map(|()| moved)
+    }
+
+    #[cold]
+    fn input_stopped<S: Stream>(
+        &mut self,
+        stop: Stop,
+        turn: &mut Turn<'_, S>,
+    ) -> Result<bool, Stop> {
+        match stop {
+            Stop::Fault(..) if self.output != Output::Over => {
+                // Earlier requests were in order, and deserve their answers if those fit.
+                let _ = self.outbound.answer_only(&mut self.shared, turn);
+                Err(stop)
+            }
+            // Whatever a failed write learnt, a later read is told only that the stream is over.
+            Stop::Broken(Broken::Vanished) => {
+                let errno = self.write_error.filter(|&errno| errno != Errno::PIPE);
+                match errno.map(Broken::Socket) {
+                    Some(broken) => Err(broken.into()),
+                    None if self.shared.greeted || !self.inbound.is_between_frames() => Err(stop),
+                    None => self.input_stopped(Stop::Closed, turn),
+                }
+            }
+            Stop::Closed => {
+                self.input = Input::Over;
+                self.check_closed().map(|()| true)
+            }
+            _ => Err(stop),
+        }
+    }
+
+    /// Writes what is due. Returns whether the stream took anything.
+    #[inline]
+    pub(crate) fn transmit<S: Stream>(&mut self, turn: &mut Turn<'_, S>) -> Result<bool, Stop> {
+        let before = self.outbound.written();
+        match self.outbound.transmit(&mut self.shared, self.closing, turn) {
+            Ok(output) => self.output = output,
+            Err(Stop::Broken(Broken::Socket(errno))) => {
+                (self.output, self.write_error) = (Output::Over, Some(errno));
+            }
+            Err(stop) => return Err(stop),
+        }
+        self.check_closed().map(|()| self.outbound.written() != before)
+    }
+
+    /// Stops once neither side's graceful disconnect has anything left to wait for.
+    #[inline]
+    fn check_closed(&self) -> Result<(), Stop> {
+        let closed = match self.input {
+            Input::Open | Input::Resumed => false,
+            // The consumer has said that it is done, and has posted no receive for what remains.
+            Input::Starved => self.has_closed(),
+            // If both sides are closing, the peer still reads our sends but answers nothing.
+            Input::Over => {
+                !self.closing || self.output == Output::Over || !self.shared.awaited.is_empty()
+            }
+        };
+        if closed { Err(Stop::Closed) } else { Ok(()) }
+    }
+
+    /// Gives up all work, queues our last words, and says what to tell the consumer.
+    pub(crate) fn stop(&mut self, stop: Stop, spares: &mut Spares) -> End {
+        let protocol = |text: &str| End::Broken(Error::Protocol(text.into()));
+        let lost = |text: &str| End::Broken(Error::PeerLost(text.into()));
+        let terminate =
+            |fault: Fault, culprit| Some(Header::Terminate { code: fault.code(), culprit });
+        let (last_words, end) = match stop {
+            Stop::Closed => (self.outbound.goodbye(&self.shared), End::Disconnected),
+            Stop::Fault(fault, culprit) => (terminate(fault, culprit), protocol(fault.text())),
+            Stop::Terminated(code) => {
+                (None, End::Broken(Error::Terminated(format!("it was sent {code}").into())))
+            }
+            Stop::Impossible(reason) => {
+                (terminate(Fault::Local, None), End::Broken(Error::InvalidArgument(reason)))
+            }
+            Stop::Broken(Broken::Corrupt) => (None, protocol("a corrupt ring in shared memory")),
+            Stop::Broken(Broken::Vanished) => (None, lost("it went away without disconnecting")),
+            Stop::Broken(Broken::Socket(errno)) => {
+                (None, lost(&io::Error::from(errno).to_string()))
+            }
+        };
+        self.inbound.abandon(spares);
+        if matches!(stop, Stop::Broken(_)) {
+            (self.input, self.output) = (Input::Over, Output::Over);
+        } else {
+            self.input = Input::Open;
+        }
+        if self.output != Output::Over {
+            self.outbound.queue_last_words(last_words, self.shared.terms.crc, spares);
+            self.output = Output::Ready;
+        }
+        end
+    }
+
+    /// Sends what is left, ends our stream, and reads the peer's to its end. Returns whether all of
+    /// that is done.
+    ///
+    /// Closing a socket that has unread input would reset it, and the kernel would then drop sends
+    /// that have been reported as done.
+    pub(crate) fn linger<S: Stream>(&mut self, stream: &mut S, spares: &mut Spares) -> bool {
+        if self.output != Output::Over {
+            self.output = self.outbound.linger(stream, spares).unwrap_or(Output::Over);
+        }
+        if self.input != Input::Over && !self.inbound.discard(stream, spares) {
+            self.input = Input::Over;
+        }
+        self.input == Input::Over && self.output == Output::Over
+    }
+}

@@ -1,0 +1,501 @@
+//! Frames that leave: choosing the next message, and cutting it up.
+//!
+//! Small messages are gathered in a buffer and written together. A large one is written from where
+//! it lies, many frames at a time. When the stream takes only part of a frame, the rest is copied
+//! to the buffer. So no frame ever depends on memory that may be revoked or flushed, and a
+//! connection can always end between two frames.
+
+use dapl_evd::{
+    Access, Flags,
+    provider::{Connection, Operation, Ticket, Verdict, Work},
+};
+
+use super::{
+    Awaited, BUDGET, Broken, GOODBYE, HELLO, MAX_PIECES, Output, Owed, Shared, Spares, Stop,
+    Stream, Turn, buffer::Buffer, handshake::Opening, queues, stream::MAX_FRAMES,
+};
+use crate::{
+    memory::{self, Granted, Source},
+    wire::{
+        self, MAX_PAYLOAD,
+        header::{Atomic, Header, MAX_LEN, Place, Quote},
+    },
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Outbound {
+    /// Whole frames, or the end of one, that the stream has not taken yet.
+    kept: Option<Buffer>,
+    /// The message that has more frames to come.
+    current: Option<Message>,
+    /// The first request that waits for the buffer to be written, and how many do.
+    unsettled: Option<(Ticket, u32)>,
+    /// How many messages have gone on each of DDP's queues.
+    sends: u32,
+    requests: u32,
+    atomic_responses: u32,
+    /// Responses and requests take turns, so that neither starves the other.
+    answered_last: bool,
+    said_hello: bool,
+    /// Nothing may follow what is in the buffer.
+    ending: bool,
+    written: usize,
+}
+
+/// A message with a payload.
+#[derive(Clone, Copy, Debug)]
+struct Message {
+    kind: Kind,
+    len: usize,
+    /// How much of the payload has been framed.
+    framed: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Send { ticket: Ticket, sequence: u32, solicited: bool },
+    Write { ticket: Ticket, to: Place, immediate: Option<u32>, solicited: bool },
+    Response { source: Place, to: Place, request: Option<Quote> },
+}
+
+/// The memory that a message's payload comes from.
+enum Payload<'a> {
+    Posted(&'a Work),
+    Exposed(Granted<'a>),
+    Empty,
+}
+
+impl Message {
+    /// The header and payload length of the frame that starts at `offset`.
+    #[inline]
+    fn frame(&self, offset: usize) -> (Header, usize) {
+        let len = (self.len - offset).min(MAX_PAYLOAD);
+        let last = offset + len == self.len;
+        let header = match self.kind {
+            Kind::Send { sequence, solicited, .. } => {
+                Header::Send { sequence, offset: offset as u32, solicited, last }
+            }
+            Kind::Write { to, .. } => Header::Write { to: to.offset(offset), last },
+            Kind::Response { to, .. } => Header::ReadResponse { to: to.offset(offset), last },
+        };
+        (header, len)
+    }
+
+    /// Holds on to the payload. A key is checked each time, since it may be revoked at any time.
+    fn payload<'a>(
+        &self,
+        shared: &'a Shared,
+        queues: &'a Connection<'_>,
+    ) -> Result<Payload<'a>, Stop> {
+        match self.kind {
+            _ if self.len == 0 => Ok(Payload::Empty),
+            Kind::Send { ticket, .. } | Kind::Write { ticket, .. } => {
+                queues.request(ticket).map(Payload::Posted).ok_or(Stop::Closed)
+            }
+            Kind::Response { source, request, .. } => {
+                let granted = Granted::ask(&shared.keys, source, self.len, Access::REMOTE_READ);
+                granted.map(Payload::Exposed).map_err(|fault| Stop::Fault(fault, request))
+            }
+        }
+    }
+}
+
+impl Payload<'_> {
+    fn range(&self, offset: usize, len: usize) -> impl Iterator<Item = Source<'_>> {
+        let (posted, exposed) = match self {
+            Self::Posted(work) => (Some(memory::sources(work, offset, len)), None),
+            Self::Exposed(granted) => (None, Some(granted.source().skip(offset).take(len))),
+            Self::Empty => (None, None),
+        };
+        posted.into_iter().flatten().chain(exposed)
+    }
+}
+
+impl Outbound {
+    /// How many bytes the stream has taken, modulo a power of two.
+    #[inline]
+    pub(super) fn written(&self) -> usize {
+        self.written
+    }
+
+    /// Writes until nothing is due, the stream is full, or the budget is spent. If `closing`, the
+    /// stream is ended once all work is done.
+    #[inline]
+    pub(super) fn transmit<S: Stream>(
+        &mut self,
+        shared: &mut Shared,
+        closing: bool,
+        turn: &mut Turn<'_, S>,
+    ) -> Result<Output, Stop> {
+        let mut queues = queues(turn.context, turn.key)?;
+        let mut buffer = turn.spares.lend(&mut self.kept);
+        let mut outcome = self.pump(shared, &mut buffer, turn.stream, &mut queues, true);
+        if closing && outcome == Ok(Output::Idle) && queues.unfinished_requests() == 0 {
+            self.end_with(self.goodbye(shared), shared.terms.crc, &mut buffer);
+            outcome = self.drain(&mut buffer, turn.stream).map_err(Stop::from);
+        }
+        self.kept = turn.spares.reclaim(buffer);
+        outcome
+    }
+
+    /// Writes the responses that are owed, as far as they fit, and starts no request.
+    pub(super) fn answer_only<S: Stream>(
+        &mut self,
+        shared: &mut Shared,
+        turn: &mut Turn<'_, S>,
+    ) -> Result<(), Stop> {
+        let mut queues = queues(turn.context, turn.key)?;
+        let mut buffer = turn.spares.lend(&mut self.kept);
+        let outcome = self.pump(shared, &mut buffer, turn.stream, &mut queues, false);
+        self.kept = turn.spares.reclaim(buffer);
+        outcome.map(drop)
+    }
+
+    #[inline]
+    fn pump<S: Stream>(
+        &mut self,
+        shared: &mut Shared,
+        buffer: &mut Buffer,
+        stream: &mut S,
+        queues: &mut Connection<'_>,
+        requests: bool,
+    ) -> Result<Output, Stop> {
+        let (start, mut more) = (self.written, !self.ending);
+        loop {
+            if !self.flush(buffer, stream)? {
+                return Ok(Output::Blocked);
+            }
+            self.settle(queues);
+            if !more {
+                return Ok(Output::Idle);
+            }
+            if self.written.wrapping_sub(start) >= BUDGET {
+                return Ok(Output::Ready);
+            }
+            more = self.gather::<S>(shared, buffer, queues, requests)?;
+            if more && buffer.is_empty() && !self.write_in_place(shared, buffer, stream, queues)? {
+                return Ok(Output::Blocked);
+            }
+        }
+    }
+
+    /// Writes the buffer, and returns whether all of it went.
+    #[inline]
+    fn flush<S: Stream>(&mut self, buffer: &mut Buffer, stream: &mut S) -> Result<bool, Broken> {
+        if !buffer.is_empty() {
+            let count = stream.write(&[buffer.bytes().into()])?;
+            buffer.consume(count);
+            self.written = self.written.wrapping_add(count);
+            if !buffer.is_empty() {
+                return Ok(false);
+            }
+            buffer.compact();
+        }
+        Ok(true)
+    }
+
+    /// Completes the sends and writes whose last frames have gone.
+    #[inline]
+    fn settle(&mut self, queues: &mut Connection<'_>) {
+        let Some((mut ticket, count)) = self.unsettled.take() else { return };
+        for _ in 0..count {
+            let operation = queues.request(ticket).map(Work::operation);
+            if let Some(Operation::Send | Operation::Write { .. }) = operation {
+                queues.complete_request(ticket, Verdict::Done);
+            }
+            ticket = ticket.next();
+        }
+    }
+
+    /// Notes that a request's last frame is in the buffer or the stream.
+    #[inline]
+    fn framed(&mut self, ticket: Ticket) {
+        self.unsettled.get_or_insert((ticket, 0)).1 += 1;
+    }
+
+    /// Fills an empty buffer with frames, until it holds a batch or a large message is next.
+    /// Returns `false` if it ran out of things to send instead.
+    #[inline]
+    fn gather<S: Stream>(
+        &mut self,
+        shared: &mut Shared,
+        buffer: &mut Buffer,
+        queues: &mut Connection<'_>,
+        requests: bool,
+    ) -> Result<bool, Stop> {
+        let crc = shared.terms.crc;
+        if !shared.may_send() {
+            return Ok(false);
+        }
+        if !self.said_hello && (shared.terms.opening == Opening::SendReady || shared.greeted) {
+            self.said_hello = true;
+            buffer.push_control(Header::Write { to: HELLO, last: true }, crc);
+        }
+        while buffer.len() < S::BATCH {
+            if let Some(message) = self.current {
+                if !crc && message.len - message.framed >= S::GATHER_BELOW {
+                    break;
+                }
+                let (header, len) = message.frame(message.framed);
+                let payload = message.payload(shared, queues)?;
+                buffer.push_frame(header, (len, payload.range(message.framed, len)), crc);
+                self.advance(len, crc, buffer);
+            } else if !shared.owed.is_empty() && !self.answered_last {
+                self.start_response(shared, buffer);
+            } else {
+                self.answered_last = false;
+                let started = requests && self.start_request::<S>(shared, buffer, queues)?;
+                if !started && shared.owed.is_empty() {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn start_response(&mut self, shared: &mut Shared, buffer: &mut Buffer) {
+        self.answered_last = true;
+        match shared.owed.pop_front() {
+            Some(Owed::Read { source, sink: to, len, request }) => {
+                self.start(Kind::Response { source, to, request }, len);
+            }
+            Some(Owed::Atomic { id, original }) => {
+                let sequence = count(&mut self.atomic_responses);
+                buffer.push_control(
+                    Header::AtomicResponse { sequence, id, original },
+                    shared.terms.crc,
+                );
+            }
+            None => {}
+        }
+    }
+
+    /// Takes the next request unless it has to wait. Returns whether it did.
+    #[inline(always)]
+    fn start_request<S: Stream>(
+        &mut self,
+        shared: &mut Shared,
+        buffer: &mut Buffer,
+        queues: &mut Connection<'_>,
+    ) -> Result<bool, Stop> {
+        if !shared.awaited.is_empty()
+            && queues.peek_request().is_some_and(|work| shared.holds_back(work))
+        {
+            return Ok(false);
+        }
+        let Some((ticket, work)) = queues.take_request() else { return Ok(false) };
+        let (len, solicited) = (work.size(), work.flags().contains(Flags::SOLICITED));
+        match *work.operation() {
+            Operation::Send => {
+                let sequence = count(&mut self.sends);
+                if len < S::GATHER_BELOW {
+                    let header = Header::Send { sequence, offset: 0, solicited, last: true };
+                    buffer.push_frame(
+                        header,
+                        (len, memory::sources(work, 0, len)),
+                        shared.terms.crc,
+                    );
+                    self.framed(ticket);
+                } else {
+                    self.start(Kind::Send { ticket, sequence, solicited }, len);
+                }
+            }
+            Operation::Write { address, key, immediate } => {
+                self.start(
+                    Kind::Write { ticket, to: Place { key, address }, immediate, solicited },
+                    len,
+                );
+            }
+            operation => {
+                if let Err(reason) = self.ask(ticket, operation, len, shared, buffer) {
+                    queues.complete_request(
+                        ticket,
+                        Verdict::Failed(dapl_evd::Fault::LocalOperation, 0),
+                    );
+                    return Err(Stop::Impossible(reason));
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Frames a read or an atomic.
+    fn ask(
+        &mut self,
+        ticket: Ticket,
+        operation: Operation,
+        len: usize,
+        shared: &mut Shared,
+        buffer: &mut Buffer,
+    ) -> Result<(), &'static str> {
+        if shared.terms.reads_out == 0 {
+            return Err("a read or atomic was posted, but one side's read depth is 0");
+        }
+        let sequence = count(&mut self.requests);
+        let atomic = |key, address, operation| {
+            let target = Place { key, address };
+            (Header::AtomicRequest { sequence, id: sequence, target, operation }, None)
+        };
+        let (header, read_len) = match operation {
+            Operation::Read { address, key } => {
+                let (sink, source) = (Place { key: sequence, address: 0 }, Place { key, address });
+                (Header::ReadRequest { sequence, sink, len: len as u32, source }, Some(len))
+            }
+            Operation::FetchAdd { address, key, addend } => {
+                atomic(key, address, Atomic::FetchAdd { add: addend, boundaries: 0 })
+            }
+            Operation::CompareSwap { address, key, expected: compare, new: swap } => atomic(
+                key,
+                address,
+                Atomic::CompareSwap { compare, compare_mask: !0, swap, swap_mask: !0 },
+            ),
+            _ => return Err("iWARP has no such operation"),
+        };
+        buffer.push_control(header, shared.terms.crc);
+        shared.awaited.push_back(Awaited { ticket, sequence, read_len });
+        self.framed(ticket);
+        Ok(())
+    }
+
+    fn start(&mut self, kind: Kind, len: usize) {
+        self.current = Some(Message { kind, len, framed: 0 });
+    }
+
+    /// Notes that `len` more bytes of the current message are framed, and retires it at its end.
+    fn advance(&mut self, len: usize, crc: bool, buffer: &mut Buffer) {
+        let ends = |message: &mut Message| {
+            message.framed += len;
+            message.framed == message.len
+        };
+        match self.current.take_if(ends).map(|message| message.kind) {
+            Some(Kind::Write { ticket, immediate: Some(value), solicited, .. }) => {
+                let (sequence, value) = (count(&mut self.sends), value.into());
+                buffer.push_control(Header::Immediate { sequence, value, solicited }, crc);
+                self.framed(ticket);
+            }
+            Some(Kind::Send { ticket, .. } | Kind::Write { ticket, .. }) => self.framed(ticket),
+            Some(Kind::Response { .. }) | None => {}
+        }
+    }
+
+    /// Writes frames of the current message from where its payload lies. Returns whether the
+    /// stream took anything.
+    fn write_in_place<S: Stream>(
+        &mut self,
+        shared: &Shared,
+        buffer: &mut Buffer,
+        stream: &mut S,
+        queues: &Connection<'_>,
+    ) -> Result<bool, Stop> {
+        let Some(message) = self.current else { return Ok(true) };
+        let mut headers = [[0; MAX_LEN]; MAX_FRAMES];
+        let mut frames = [(0, 0); MAX_FRAMES];
+        let (mut offset, mut planned) = (message.framed, 0);
+        let mut room = stream.room(wire::frame_len(MAX_LEN + message.frame(offset).1))?;
+        while planned < MAX_FRAMES && offset < message.len {
+            let (header, len) = message.frame(offset);
+            let header_len = header.encode(len, &mut headers[planned]);
+            let Some(left) = room.checked_sub(wire::frame_len(header_len + len)) else { break };
+            frames[planned] = (header_len, len);
+            (room, offset, planned) = (left, offset + len, planned + 1);
+        }
+        if planned == 0 {
+            return Ok(false);
+        }
+
+        let payload = message.payload(shared, queues)?;
+        let (mut pieces, mut used) = ([Source::EMPTY; MAX_PIECES], 0);
+        let mut offset = message.framed;
+        for (header, &(header_len, len)) in headers.iter().zip(&frames[..planned]) {
+            let trailer = Source::from(&[0; 7][..]).take(wire::trailer_len(header_len + len));
+            let header = Source::from(&header[..header_len]);
+            for piece in [header].into_iter().chain(payload.range(offset, len)).chain([trailer]) {
+                pieces[used] = piece;
+                used += 1;
+            }
+            offset += len;
+        }
+        let written = stream.write(&pieces[..used])?;
+        self.written = self.written.wrapping_add(written);
+
+        // Every frame that was begun is finished, from the buffer if need be.
+        let (mut begun, mut framed) = (0, 0);
+        for &(header_len, len) in &frames[..planned] {
+            if begun < written {
+                begun += wire::frame_len(header_len + len);
+                framed += len;
+            }
+        }
+        let mut at = 0;
+        for piece in &pieces[..used] {
+            buffer.push(piece.take(begun.saturating_sub(at)).skip(written.saturating_sub(at)));
+            at += piece.len();
+        }
+        self.advance(framed, false, buffer);
+        Ok(written > 0)
+    }
+
+    /// Our goodbye, if the peer expects one.
+    pub(super) fn goodbye(&self, shared: &Shared) -> Option<Header> {
+        (self.said_hello || shared.greeted).then_some(Header::Write { to: GOODBYE, last: true })
+    }
+
+    /// Makes `last_words` the last frame, unless there is one already.
+    pub(super) fn queue_last_words(
+        &mut self,
+        last_words: Option<Header>,
+        crc: bool,
+        spares: &mut Spares,
+    ) {
+        let mut buffer = spares.lend(&mut self.kept);
+        self.end_with(last_words, crc, &mut buffer);
+        self.kept = spares.reclaim(buffer);
+    }
+
+    fn end_with(&mut self, last_words: Option<Header>, crc: bool, buffer: &mut Buffer) {
+        if !std::mem::replace(&mut self.ending, true) {
+            last_words.into_iter().for_each(|header| buffer.push_control(header, crc));
+        }
+    }
+
+    /// Writes what is left after the last words were queued, and then ends the stream.
+    pub(super) fn linger<S: Stream>(
+        &mut self,
+        stream: &mut S,
+        spares: &mut Spares,
+    ) -> Result<Output, Broken> {
+        let mut buffer = spares.lend(&mut self.kept);
+        let outcome = self.drain(&mut buffer, stream);
+        self.kept = spares.reclaim(buffer);
+        outcome
+    }
+
+    fn drain<S: Stream>(&mut self, buffer: &mut Buffer, stream: &mut S) -> Result<Output, Broken> {
+        if !self.flush(buffer, stream)? {
+            return Ok(Output::Blocked);
+        }
+        stream.finish();
+        Ok(Output::Over)
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn may_send(&self) -> bool {
+        self.heard || matches!(self.terms.opening, Opening::SendReady | Opening::SendAtWill)
+    }
+
+    /// Whether a request must wait for responses that are awaited.
+    fn holds_back(&self, work: &Work) -> bool {
+        let needs_response = !matches!(work.operation(), Operation::Send | Operation::Write { .. });
+        work.flags().contains(Flags::FENCE)
+            || needs_response && self.awaited.len() >= usize::from(self.terms.reads_out)
+    }
+}
+
+/// Counts a message on a queue, and returns its sequence number.
+#[inline]
+fn count(messages: &mut u32) -> u32 {
+    *messages = messages.wrapping_add(1);
+    *messages
+}

@@ -1,0 +1,30 @@
+//! RDMA in software, for machines without the hardware and processes without the privilege.
+//!
+//! One protocol engine speaks iWARP, the standard for RDMA over TCP, on either of two links:
+//!
+//! - [`Tcp`] reaches any host, and any other iWARP implementation.
+//! - [`Shm`] reaches processes on this machine, through shared memory.
+//!
+//! ```
+//! use dapl_evd::Adapter;
+//! use dapl_iwarp::Tcp;
+//!
+//! let adapter = Adapter::builder(Tcp::new("127.0.0.1".parse()?)?.crc(true)).open()?;
+//! assert_eq!(adapter.info().name, "tcp:127.0.0.1");
+//! # Ok::<(), dapl_evd::Error>(())
+//! ```
+//!
+//! # Trust
+//!
+//! The wire is neither authenticated nor encrypted. A peer reaches only the memory whose keys it
+//! knows, but whoever can read the traffic learns those keys. Anything malformed ends its own
+//! connection and no other.
+
+mod driver;
+mod engine;
+mod link;
+mod memory;
+mod provider;
+mod wire;
+
+pub use self::provider::{Shm, Tcp};

@@ -1,0 +1,156 @@
+//! The two providers, and their options.
+
+#![allow(unsafe_code)]
+
+use std::{task::Waker, time::Duration};
+
+use dapl_evd::{
+    Address, Capabilities, Info, Result,
+    provider::{Driver, Provider},
+};
+
+use crate::{
+    driver::{Lane, Options},
+    engine::MAX_SEGMENTS,
+    link::{
+        shm::{self, ShmNetwork},
+        tcp::TcpNetwork,
+    },
+    wire::startup::MAX_PRIVATE_DATA,
+};
+
+/// iWARP over TCP, on one local IPv4 or IPv6 address. Qualifiers are ports.
+#[derive(Clone, Debug)]
+pub struct Tcp {
+    network: TcpNetwork,
+    options: Options,
+}
+
+/// iWARP over shared memory, between the processes of one network namespace.
+///
+/// Its address is 127.0.0.1, and any loopback address names a peer. Its qualifiers are its own: they
+/// do not clash with TCP's ports.
+#[derive(Clone, Debug, Default)]
+pub struct Shm {
+    network: ShmNetwork,
+    options: Options,
+}
+
+/// The builder methods that both providers have.
+macro_rules! common_options {
+    () => {
+        /// How long a message waits for a receive to be posted before it breaks its connection.
+        /// Whatever the peer sent after it waits too. The default is 10 seconds.
+        #[must_use]
+        pub fn receive_timeout(mut self, timeout: Duration) -> Self {
+            self.options.receive_timeout = timeout;
+            self
+        }
+
+        /// How long a listener waits for a peer that has connected to finish its request. The
+        /// default is 10 seconds.
+        #[must_use]
+        pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+            self.options.handshake_timeout = timeout;
+            self
+        }
+
+        /// How many unfinished requests a lane's listeners hold, at least 1. One more turns the
+        /// oldest away. The default is 1024.
+        #[must_use]
+        pub fn max_handshakes(mut self, count: usize) -> Self {
+            self.options.max_handshakes = count;
+            self
+        }
+    };
+}
+
+impl Tcp {
+    /// A provider that listens on `address` and connects from it. With `0.0.0.0` or `::` it listens
+    /// on every address, and the routing table picks the one to connect from.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidAddress`](dapl_evd::Error::InvalidAddress) if the address is not this
+    /// machine's.
+    pub fn new(address: Address) -> Result<Self> {
+        let network = TcpNetwork { address, silence: Duration::from_secs(30) };
+        network.probe()?;
+        Ok(Self { network, options: Options::default() })
+    }
+
+    /// Whether to ask for a CRC on every frame, on top of TCP's weaker checksum. It is used if
+    /// either side asks, and costs a copy of each payload at each end. The default is not to ask.
+    #[must_use]
+    pub fn crc(mut self, crc: bool) -> Self {
+        self.options.crc = crc;
+        self
+    }
+
+    /// How long the peer's host may be silent, or leave data unread, before the connection breaks.
+    /// It is held to between 2 seconds and 12 hours, and the default is 30 seconds.
+    #[must_use]
+    pub fn silence_timeout(mut self, timeout: Duration) -> Self {
+        self.network.silence = timeout.clamp(Duration::from_secs(2), Duration::from_hours(12));
+        self
+    }
+
+    common_options!();
+}
+
+impl Shm {
+    /// A provider that talks only to processes of the same user.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether to talk to processes of other users too. Both sides must allow it.
+    #[must_use]
+    pub fn any_user(mut self, any_user: bool) -> Self {
+        self.network.any_user = any_user;
+        self
+    }
+
+    common_options!();
+}
+
+fn info(name: String, address: Address) -> Info {
+    let mut info = Info::new(name, address);
+    info.limits.message_size = 1 << 31;
+    info.limits.segments = MAX_SEGMENTS;
+    info.limits.read_depth = 128;
+    info.limits.connect_data = MAX_PRIVATE_DATA;
+    info.limits.accept_data = MAX_PRIVATE_DATA;
+    info.limits.reject_data = MAX_PRIVATE_DATA;
+    info.capabilities = Capabilities::WRITE
+        | Capabilities::READ
+        | Capabilities::IMMEDIATE
+        | Capabilities::ATOMICS
+        | Capabilities::SHARED_QUEUES
+        | Capabilities::SOLICITED
+        | Capabilities::WAITS_FOR_RECEIVE;
+    info
+}
+
+// SAFETY: posted and exposed memory is reached only through `crate::memory`, whose types borrow
+// from an unfinished post or from a grant of the connection's own zone.
+unsafe impl Provider for Tcp {
+    fn info(&self) -> Info {
+        info(format!("tcp:{}", self.network.address), self.network.address)
+    }
+
+    fn open_lane(&self, _: Waker) -> Result<Box<dyn Driver>> {
+        Ok(Box::new(Lane::new(self.network, self.options)?))
+    }
+}
+
+// SAFETY: as for `Tcp`. The peer shares only the rings, never posted or exposed memory.
+unsafe impl Provider for Shm {
+    fn info(&self) -> Info {
+        info("shm".into(), shm::ADDRESS.into())
+    }
+
+    fn open_lane(&self, _: Waker) -> Result<Box<dyn Driver>> {
+        Ok(Box::new(Lane::new(self.network, self.options)?))
+    }
+}

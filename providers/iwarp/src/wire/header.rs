@@ -1,0 +1,406 @@
+//! The header of a frame: MPA's length, DDP's addressing (RFC 5041), and RDMAP's operation
+//! (RFC 5040, with the immediate data and atomics of RFC 7306).
+//!
+//! ```text
+//! length (2) | DDP control (1) | RDMAP control (1) | key (4) | address (8)              tagged
+//! length (2) | DDP control (1) | RDMAP control (1) | 0 (4) | queue (4) | sequence (4) | offset (4)
+//! ```
+//!
+//! The fixed bodies of control messages count as header here, so a payload is always user data.
+
+use super::fault::{Code, Fault};
+
+/// The length of the header of a write or a read response.
+pub(crate) const TAGGED_LEN: usize = 16;
+/// The length of the header of a send.
+pub(crate) const UNTAGGED_LEN: usize = 20;
+/// The longest header, an atomic request's.
+pub(crate) const MAX_LEN: usize = UNTAGGED_LEN + 52;
+
+const TAGGED: u8 = 0x80;
+const LAST: u8 = 0x40;
+const DDP_VERSION: u8 = 0x01;
+const DDP_VERSION_MASK: u8 = 0x03;
+const RDMAP_VERSION: u8 = 0x40;
+const RDMAP_VERSION_MASK: u8 = 0xc0;
+const OPCODE_MASK: u8 = 0x0f;
+
+mod opcode {
+    pub(super) const WRITE: u8 = 0x0;
+    pub(super) const READ_REQUEST: u8 = 0x1;
+    pub(super) const READ_RESPONSE: u8 = 0x2;
+    pub(super) const SEND: u8 = 0x3;
+    pub(super) const SEND_INVALIDATE: u8 = 0x4;
+    pub(super) const SEND_SOLICITED: u8 = 0x5;
+    pub(super) const SEND_SOLICITED_INVALIDATE: u8 = 0x6;
+    pub(super) const TERMINATE: u8 = 0x7;
+    pub(super) const IMMEDIATE: u8 = 0x8;
+    pub(super) const IMMEDIATE_SOLICITED: u8 = 0x9;
+    pub(super) const ATOMIC_REQUEST: u8 = 0xa;
+    pub(super) const ATOMIC_RESPONSE: u8 = 0xb;
+}
+
+/// DDP's untagged queues. Each numbers its messages from 1.
+mod queue {
+    pub(super) const SEND: u32 = 0;
+    pub(super) const REQUEST: u32 = 1;
+    pub(super) const TERMINATE: u32 = 2;
+    pub(super) const ATOMIC_RESPONSE: u32 = 3;
+}
+
+const FETCH_ADD: u32 = 0;
+const COMPARE_SWAP: u32 = 2;
+
+/// A terminate message's flags for "the offending frame's length and DDP header follow".
+const QUOTES_HEADER: u16 = 0xc000;
+
+/// A place in memory that a key grants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) key: u32,
+    pub(crate) address: u64,
+}
+
+impl Place {
+    /// The place `bytes` further on. Only the owner of the memory judges an address that wraps.
+    pub(crate) fn offset(self, bytes: usize) -> Self {
+        Self { key: self.key, address: self.address.wrapping_add(bytes as u64) }
+    }
+}
+
+/// An operation on a 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Atomic {
+    /// Each bit set in `boundaries` is the top of a field, and no carry leaves a field.
+    FetchAdd {
+        add: u64,
+        boundaries: u64,
+    },
+    CompareSwap {
+        compare: u64,
+        compare_mask: u64,
+        swap: u64,
+        swap_mask: u64,
+    },
+}
+
+impl Atomic {
+    /// What the operation makes of a word that holds `old`.
+    pub(crate) fn apply(self, old: u64) -> u64 {
+        match self {
+            Self::FetchAdd { add, boundaries } => {
+                (old & !boundaries).wrapping_add(add & !boundaries) ^ ((old ^ add) & boundaries)
+            }
+            Self::CompareSwap { compare, compare_mask, swap, swap_mask } => {
+                let matches = (old ^ compare) & compare_mask == 0;
+                if matches { old & !swap_mask | swap & swap_mask } else { old }
+            }
+        }
+    }
+}
+
+/// What a frame says. Only the first three kinds carry a payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Header {
+    Send {
+        sequence: u32,
+        offset: u32,
+        solicited: bool,
+        last: bool,
+    },
+    Write {
+        to: Place,
+        last: bool,
+    },
+    ReadResponse {
+        to: Place,
+        last: bool,
+    },
+    Immediate {
+        sequence: u32,
+        value: u64,
+        solicited: bool,
+    },
+    ReadRequest {
+        sequence: u32,
+        sink: Place,
+        len: u32,
+        source: Place,
+    },
+    AtomicRequest {
+        sequence: u32,
+        id: u32,
+        target: Place,
+        operation: Atomic,
+    },
+    AtomicResponse {
+        sequence: u32,
+        id: u32,
+        original: u64,
+    },
+    /// `culprit` quotes the start of the frame that caused it.
+    Terminate {
+        code: Code,
+        culprit: Option<Quote>,
+    },
+}
+
+/// The length field and DDP header of a frame, as a terminate message quotes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Quote([u8; UNTAGGED_LEN]);
+
+impl Quote {
+    /// Quotes the frame that starts `bytes`, if enough of it is there.
+    pub(crate) fn of(bytes: &[u8]) -> Option<Self> {
+        let header = bytes.get(..ddp_len(*bytes.get(2)?))?;
+        let mut quote = [0; UNTAGGED_LEN];
+        quote[..header.len()].copy_from_slice(header);
+        Some(Self(quote))
+    }
+
+    /// The frame's sequence number, if it was a read or atomic request.
+    pub(crate) fn request_sequence(&self) -> Option<u32> {
+        let mut fields = Fields(&self.0[8..]);
+        (self.0[2] & TAGGED == 0 && fields.u32() == queue::REQUEST).then(|| fields.u32())
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.0[..ddp_len(self.0[2])]
+    }
+}
+
+fn ddp_len(ddp_control: u8) -> usize {
+    if ddp_control & TAGGED == 0 { UNTAGGED_LEN } else { TAGGED_LEN }
+}
+
+/// A header, its length, and the length of the payload that follows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Decoded {
+    pub(crate) header: Header,
+    pub(crate) len: usize,
+    pub(crate) payload: usize,
+}
+
+/// The length of header and payload together, as the frame that starts `bytes` announces it.
+#[inline]
+pub(crate) fn body_len(bytes: &[u8]) -> Option<usize> {
+    Some(2 + usize::from(u16::from_be_bytes(*bytes.first_chunk()?)))
+}
+
+impl Header {
+    /// Decodes the header that starts `bytes`, or returns `None` if more must arrive first.
+    #[inline(always)]
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Decoded>, Fault> {
+        let (Some(body), Some(&[_, _, ddp, rdmap])) = (body_len(bytes), bytes.first_chunk()) else {
+            return Ok(None);
+        };
+        if ddp & DDP_VERSION_MASK != DDP_VERSION {
+            return Err(Fault::DdpVersion);
+        }
+        if rdmap & RDMAP_VERSION_MASK != RDMAP_VERSION {
+            return Err(Fault::RdmapVersion);
+        }
+        let len = ddp_len(ddp);
+        let payload = body.checked_sub(len).ok_or(Fault::FrameLength)?;
+        let Some(mut fields) = bytes.get(4..len).map(Fields) else { return Ok(None) };
+        let (opcode, last) = (rdmap & OPCODE_MASK, ddp & LAST != 0);
+
+        let header = match (ddp & TAGGED != 0, opcode) {
+            (true, opcode::WRITE) => Self::Write { to: fields.place(), last },
+            (true, opcode::READ_RESPONSE) => Self::ReadResponse { to: fields.place(), last },
+            (true, _) => return Err(Fault::Opcode),
+            (false, opcode::SEND | opcode::SEND_SOLICITED) => {
+                let (sequence, offset) = fields.position(queue::SEND)?;
+                Self::Send { sequence, offset, solicited: opcode != opcode::SEND, last }
+            }
+            (false, _) => return Self::decode_control(opcode, last, body, bytes),
+        };
+        Ok(Some(Decoded { header, len, payload }))
+    }
+
+    /// Decodes a message that is all header, `len` bytes of it.
+    fn decode_control(
+        opcode: u8,
+        last: bool,
+        len: usize,
+        bytes: &[u8],
+    ) -> Result<Option<Decoded>, Fault> {
+        let (queue, lengths) = match opcode {
+            opcode::IMMEDIATE | opcode::IMMEDIATE_SOLICITED => (queue::SEND, 8..=8),
+            opcode::READ_REQUEST => (queue::REQUEST, 28..=28),
+            opcode::ATOMIC_REQUEST => (queue::REQUEST, 52..=52),
+            opcode::ATOMIC_RESPONSE => (queue::ATOMIC_RESPONSE, 12..=12),
+            // At its longest it quotes a whole atomic request.
+            opcode::TERMINATE => (queue::TERMINATE, 4..=4 + MAX_LEN),
+            opcode::SEND_INVALIDATE | opcode::SEND_SOLICITED_INVALIDATE => {
+                return Err(Fault::Invalidate);
+            }
+            _ => return Err(Fault::Opcode),
+        };
+        if !last || !lengths.contains(&(len - UNTAGGED_LEN)) {
+            return Err(Fault::FrameLength);
+        }
+        let Some(mut fields) = bytes.get(4..len).map(Fields) else { return Ok(None) };
+        let (sequence, 0) = fields.position(queue)? else { return Err(Fault::Offset) };
+
+        let header = match opcode {
+            opcode::READ_REQUEST => {
+                let (sink, len, source) = (fields.place(), fields.u32(), fields.place());
+                Self::ReadRequest { sequence, sink, len, source }
+            }
+            opcode::ATOMIC_REQUEST => {
+                let (kind, id, target) = (fields.u32(), fields.u32(), fields.place());
+                let [data, mask, compare, compare_mask] = [(); 4].map(|()| fields.u64());
+                let operation = match kind & 0xf {
+                    FETCH_ADD => Atomic::FetchAdd { add: data, boundaries: mask },
+                    COMPARE_SWAP => {
+                        Atomic::CompareSwap { compare, compare_mask, swap: data, swap_mask: mask }
+                    }
+                    _ => return Err(Fault::Opcode),
+                };
+                Self::AtomicRequest { sequence, id, target, operation }
+            }
+            opcode::ATOMIC_RESPONSE => {
+                Self::AtomicResponse { sequence, id: fields.u32(), original: fields.u64() }
+            }
+            opcode::TERMINATE => {
+                let code = Code(u16::from_be_bytes(fields.take()));
+                let quotes = u16::from_be_bytes(fields.take()) & QUOTES_HEADER == QUOTES_HEADER;
+                Self::Terminate { code, culprit: Quote::of(fields.0).filter(|_| quotes) }
+            }
+            _ => {
+                let solicited = opcode == opcode::IMMEDIATE_SOLICITED;
+                Self::Immediate { sequence, value: fields.u64(), solicited }
+            }
+        };
+        Ok(Some(Decoded { header, len, payload: 0 }))
+    }
+
+    /// Encodes the header of a frame with `payload` bytes of payload, and returns its length.
+    #[inline(always)]
+    pub(crate) fn encode(&self, payload: usize, bytes: &mut [u8; MAX_LEN]) -> usize {
+        let mut out = Writer { bytes, len: 2 };
+        match *self {
+            Self::Send { sequence, offset, solicited, last } => {
+                let opcode = if solicited { opcode::SEND_SOLICITED } else { opcode::SEND };
+                out.control(0, last, opcode).u32(0).u32(queue::SEND).u32(sequence).u32(offset)
+            }
+            Self::Write { to, last } => out.control(TAGGED, last, opcode::WRITE).place(to),
+            Self::ReadResponse { to, last } => {
+                out.control(TAGGED, last, opcode::READ_RESPONSE).place(to)
+            }
+            Self::Immediate { sequence, value, solicited } => {
+                let opcode =
+                    if solicited { opcode::IMMEDIATE_SOLICITED } else { opcode::IMMEDIATE };
+                out.whole(opcode, queue::SEND, sequence).u64(value)
+            }
+            Self::ReadRequest { sequence, sink, len, source } => {
+                out.whole(opcode::READ_REQUEST, queue::REQUEST, sequence);
+                out.place(sink).u32(len).place(source)
+            }
+            Self::AtomicRequest { sequence, id, target, operation } => {
+                let (kind, [data, mask, compare, compare_mask]) = match operation {
+                    Atomic::FetchAdd { add, boundaries } => (FETCH_ADD, [add, boundaries, 0, !0]),
+                    Atomic::CompareSwap { compare, compare_mask, swap, swap_mask } => {
+                        (COMPARE_SWAP, [swap, swap_mask, compare, compare_mask])
+                    }
+                };
+                out.whole(opcode::ATOMIC_REQUEST, queue::REQUEST, sequence);
+                out.u32(kind).u32(id).place(target).u64(data).u64(mask);
+                out.u64(compare).u64(compare_mask)
+            }
+            Self::AtomicResponse { sequence, id, original } => {
+                out.whole(opcode::ATOMIC_RESPONSE, queue::ATOMIC_RESPONSE, sequence);
+                out.u32(id).u64(original)
+            }
+            Self::Terminate { code, culprit } => {
+                out.whole(opcode::TERMINATE, queue::TERMINATE, 1).put(&code.0.to_be_bytes());
+                match culprit {
+                    Some(quote) => out.put(&QUOTES_HEADER.to_be_bytes()).put(quote.bytes()),
+                    None => out.put(&[0; 2]),
+                }
+            }
+        };
+        let len = out.len;
+        bytes[..2].copy_from_slice(&((len - 2 + payload) as u16).to_be_bytes());
+        len
+    }
+}
+
+/// Reads big-endian fields from bytes whose length has been checked.
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    #[inline]
+    fn take<const N: usize>(&mut self) -> [u8; N] {
+        let (field, rest) = self.0.split_first_chunk().unwrap_or((&[0; N], &[]));
+        self.0 = rest;
+        *field
+    }
+
+    #[inline]
+    fn u32(&mut self) -> u32 {
+        u32::from_be_bytes(self.take())
+    }
+
+    #[inline]
+    fn u64(&mut self) -> u64 {
+        u64::from_be_bytes(self.take())
+    }
+
+    #[inline]
+    fn place(&mut self) -> Place {
+        Place { key: self.u32(), address: self.u64() }
+    }
+
+    /// The sequence number and offset of an untagged frame, which must be for `queue`.
+    #[inline]
+    fn position(&mut self, queue: u32) -> Result<(u32, u32), Fault> {
+        let _reserved = self.u32();
+        if self.u32() == queue { Ok((self.u32(), self.u32())) } else { Err(Fault::Queue) }
+    }
+}
+
+/// Appends big-endian fields.
+struct Writer<'a> {
+    bytes: &'a mut [u8; MAX_LEN],
+    len: usize,
+}
+
+impl Writer<'_> {
+    #[inline]
+    fn put(&mut self, field: &[u8]) -> &mut Self {
+        self.bytes[self.len..][..field.len()].copy_from_slice(field);
+        self.len += field.len();
+        self
+    }
+
+    #[inline]
+    fn u32(&mut self, value: u32) -> &mut Self {
+        self.put(&value.to_be_bytes())
+    }
+
+    #[inline]
+    fn u64(&mut self, value: u64) -> &mut Self {
+        self.put(&value.to_be_bytes())
+    }
+
+    #[inline]
+    fn place(&mut self, place: Place) -> &mut Self {
+        self.u32(place.key).u64(place.address)
+    }
+
+    #[inline]
+    fn control(&mut self, model: u8, last: bool, opcode: u8) -> &mut Self {
+        self.put(&[model | if last { LAST } else { 0 } | DDP_VERSION, RDMAP_VERSION | opcode])
+    }
+
+    /// The start of an untagged message that fits one frame.
+    #[inline]
+    fn whole(&mut self, opcode: u8, queue: u32, sequence: u32) -> &mut Self {
+        self.control(0, true, opcode).u32(0).u32(queue).u32(sequence).u32(0)
+    }
+}
+
+#[cfg(test)]
+mod tests;
