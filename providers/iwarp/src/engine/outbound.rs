@@ -329,7 +329,7 @@ impl Outbound {
         buffer: &mut Buffer,
     ) -> Result<(), &'static str> {
         if shared.terms.reads_out == 0 {
-            return Err("a read or atomic was posted, but one side's read depth is 0");
+            return Err("a read or atomic was posted, but the peer serves no reads");
         }
         let sequence = count(&mut self.requests);
         let atomic = |key, address, operation| {

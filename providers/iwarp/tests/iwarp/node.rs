@@ -3,13 +3,19 @@
 use std::time::Duration;
 
 use dapl_evd::{
-    Adapter, Address, Buffer, Change, Completion, ConnectionEvent, Endpoint, Evd, Event, Incoming,
-    Status, provider::Provider,
+    Access, Adapter, Address, Buffer, Change, Completion, ConnectionEvent, Endpoint, Evd, Event,
+    Incoming, Status, provider::Provider,
 };
 use dapl_iwarp::Tcp;
 
 /// Long enough for a loaded machine. A test that passes never waits for it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// For timeouts that a test wants to see pass.
+pub(crate) const BRIEF: Duration = Duration::from_millis(50);
+
+pub(crate) const ALL: Access =
+    Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC);
 
 pub(crate) fn loopback() -> Address {
     "127.0.0.1".parse().unwrap()

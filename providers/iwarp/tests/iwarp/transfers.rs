@@ -1,11 +1,10 @@
 //! Two of our adapters, at the sizes and moments where the engine changes its method.
 
 use dapl_evd::{
-    Access, Buffers, Change, Disconnect, Event, Fault, Flags, Outcome, Post, Status,
-    provider::Provider,
+    Buffers, Change, Disconnect, Event, Fault, Flags, Outcome, Post, Status, provider::Provider,
 };
 
-use crate::node::{Node, Pair, on_every_link, pattern};
+use crate::node::{ALL, Node, Pair, on_every_link, pattern};
 
 on_every_link!(
     messages_of_every_awkward_size_arrive_whole,
@@ -48,7 +47,6 @@ const SIZES: [usize; 20] = [
     17 * FRAME + 1,
     5_000_003,
 ];
-const ALL: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC);
 /// More than any socket or ring holds.
 const HUGE: usize = 48 << 20;
 

@@ -1,0 +1,132 @@
+//! Tests that need a process of their own: to be killed, or to run out of something.
+
+use std::{
+    env,
+    fs::File,
+    process::{Child, Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use dapl_evd::{AsyncKind, Change, Error, Event, Status, provider::Provider};
+use dapl_iwarp::Shm;
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::{
+    node::{Node, PATIENCE, Pair, loopback, on_every_link, tcp},
+    raw::{REQUEST, RawPeer},
+};
+
+on_every_link!(a_killed_peer_is_not_mistaken_for_one_that_disconnected);
+
+const ARGUMENT: &str = "DAPL_TEST_CHILD";
+
+/// Runs the current test again, under `launcher`, with an argument in its environment.
+fn again(launcher: &[&str], argument: u64) -> Child {
+    let mut command = Command::new("env");
+    command.args(launcher).arg(env::current_exe().unwrap()).env(ARGUMENT, argument.to_string());
+    command.args([
+        "--exact",
+        thread::current().name().unwrap(),
+        "--include-ignored",
+        "--nocapture",
+    ]);
+    command.stdout(Stdio::null()).spawn().unwrap()
+}
+
+fn argument() -> Option<u64> {
+    env::var(ARGUMENT).ok()?.parse().ok()
+}
+
+fn alone(launcher: &[&str], test: impl FnOnce()) {
+    match argument() {
+        Some(_) => test(),
+        None => assert!(again(launcher, 0).wait().unwrap().success()),
+    }
+}
+
+fn a_killed_peer_is_not_mistaken_for_one_that_disconnected(provider: impl Provider) {
+    let node = Node::new(provider);
+    let endpoint = node.endpoint();
+    if let Some(qualifier) = argument() {
+        endpoint.connect(loopback(), qualifier, b"").unwrap();
+        endpoint.send(node.buffer(b"last words")).unwrap();
+        while node.evd.wait(Some(PATIENCE)).is_ok() {}
+        return;
+    }
+    let listener = node.adapter.listen(0, &node.evd).unwrap();
+    let mut child = again(&[], listener.qualifier());
+    endpoint.recv(node.blank(64)).unwrap();
+    endpoint.recv(node.blank(64)).unwrap();
+    node.incoming().accept(&endpoint, b"").unwrap();
+    node.change(Change::Established);
+    assert_eq!(node.bytes(), b"last words");
+    child.kill().and_then(|()| child.wait()).unwrap();
+    node.completion(Status::Flushed);
+    node.failure(Change::Broken, "the peer is lost");
+}
+
+/// Takes every descriptor that the process may have.
+fn hoard() -> Vec<File> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
+}
+
+#[test]
+fn a_listener_without_descriptors_neither_spins_nor_dies() {
+    alone(&[], || {
+        let Pair { client, near, server, far } = Pair::new(tcp());
+        let _subscription = server.adapter.subscribe(&server.evd, 0);
+        let listener = server.adapter.listen(0, &server.evd).unwrap();
+        let mut files = hoard();
+        let spare = client.endpoint();
+        let outcome = spare.connect(loopback(), listener.qualifier(), b"");
+        assert!(matches!(outcome, Err(Error::OutOfDescriptors { limit: 64, .. })), "{outcome:?}");
+
+        files.pop();
+        let started = std::time::Instant::now();
+        let mut peer = RawPeer::dial(listener.qualifier());
+        peer.say(REQUEST);
+        let mut attempts = 0;
+        while attempts < 4 {
+            let Event::Async(event) = server.event() else { panic!("expected an async event") };
+            assert_eq!((event.kind(), event.code()), (AsyncKind::Other, libc::EMFILE as u32));
+            attempts += event.count();
+        }
+        assert!(started.elapsed() >= Duration::from_millis(100), "it did not rest between them");
+
+        drop(files);
+        while !matches!(server.event(), Event::Incoming(_)) {}
+        near.recv(client.blank(2)).unwrap();
+        far.send(server.buffer(b"ok")).unwrap();
+        assert_eq!(client.bytes(), b"ok");
+    });
+}
+
+#[test]
+fn shared_memory_needs_one_more_descriptor_for_a_moment() {
+    alone(&[], || {
+        let Pair { client, server, near: _near, far: _far } = Pair::new(Shm::new());
+        let listener = server.adapter.listen(0, &server.evd).unwrap();
+        let (near, far) = (client.endpoint(), server.endpoint());
+        near.connect(loopback(), listener.qualifier(), b"").unwrap();
+        let incoming = server.incoming();
+        let _files = hoard();
+        incoming.accept(&far, b"").unwrap();
+        server.failure(Change::AcceptFailed, "the limit is 64");
+        client.change(Change::Refused);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_idle_connection_notices_a_cut_cable() {
+    alone(&["unshare", "--net"], || {
+        let cable = |state| Command::new("ip").args(["link", "set", "lo", state]).status().unwrap();
+        assert!(cable("up").success());
+        let pair = Pair::new(tcp().silence_timeout(Duration::from_secs(2)));
+        assert!(cable("down").success());
+        pair.client.failure(Change::Broken, "the peer is lost");
+        pair.server.failure(Change::Broken, "the peer is lost");
+    });
+}
