@@ -2,8 +2,14 @@
 
 mod args;
 mod ats;
+mod child;
 mod info;
+mod link;
+mod meeting;
 mod output;
+mod pattern;
+mod perf;
+mod ping;
 mod resolve;
 
 use std::process::ExitCode;
@@ -15,6 +21,8 @@ use crate::output::Output;
 const EXAMPLES: &str = "\
 Examples:
   dapl info                        list the adapters on this machine
+  dapl ping                        exchange checked messages with a peer process
+  dapl perf latency --adapter shm  measure shared memory
   dapl resolve 10.0.0.2            find the GID and path of an address";
 
 /// Inspects, tests and measures RDMA adapters.
@@ -31,6 +39,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Info(info::Args),
+    Ping(ping::Args),
+    Perf(perf::Args),
     Resolve(resolve::Args),
     Ats(ats::Args),
 }
@@ -43,6 +53,8 @@ fn main() -> ExitCode {
     let out = Output::new(cli.json);
     output::conclude(match cli.command {
         Command::Info(args) => info::run(&args, out),
+        Command::Ping(args) => ping::run(&args, out),
+        Command::Perf(args) => perf::run(&args, out),
         Command::Resolve(args) => resolve::run(&args, out),
         Command::Ats(args) => ats::run(&args, out),
     })

@@ -27,6 +27,10 @@ impl Output {
         Self { json }
     }
 
+    pub(crate) fn wants_json(self) -> bool {
+        self.json
+    }
+
     /// Prints one line for people, with control characters escaped, unless `--json` was given.
     pub(crate) fn line(self, text: impl Display) -> Result<()> {
         if self.json { Ok(()) } else { print(&printable(text)) }
@@ -45,7 +49,6 @@ pub(crate) fn note(text: impl Display) {
 }
 
 /// A bar of `steps` on standard error. It shows only on a terminal, and clears when dropped.
-#[allow(dead_code)]
 pub(crate) fn progress(label: &'static str, steps: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent:>3}% {msg}");
     ProgressBar::new(steps)

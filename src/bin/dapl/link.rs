@@ -1,0 +1,141 @@
+//! One connection with an EVD of its own, where anything but success is an error with a cause.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use dapl::{
+    Change, Completion, ConnectionEvent, Disconnect, Endpoint, Error, Evd, Event, Post, Status,
+};
+
+use crate::args::Target;
+
+/// How long the peer may be silent while it owes an answer.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Link {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) evd: Evd,
+}
+
+impl Link {
+    /// Connects, and waits until the connection is established.
+    pub(crate) fn connect(&self, target: Target, private_data: &[u8]) -> Result<()> {
+        let outcome = self.endpoint.connect(target.0, target.1, private_data).map_err(Into::into);
+        let outcome = outcome.and_then(|()| match self.next_change()? {
+            change if change.is_final() => Err(ending(&change)),
+            _ => Ok(()),
+        });
+        outcome.map_err(|error| error.context(format!("cannot connect to {target}")))
+    }
+
+    /// Posts, waiting for a slot if need be.
+    #[inline]
+    pub(crate) fn post(&self, post: Post) -> Result<()> {
+        let posted = self.endpoint.post(post);
+        posted.or_else(|refused| self.post_when_free(refused.into_inner()))
+    }
+
+    #[cold]
+    fn post_when_free(&self, post: Post) -> Result<()> {
+        let posted = self.endpoint.post_wait(post, Some(PATIENCE));
+        posted.map_err(|refused| self.explain(refused.into()))
+    }
+
+    /// Posts all of `posts`, waiting for slots if need be.
+    #[inline]
+    pub(crate) fn post_all(&self, posts: &mut Vec<Post>) -> Result<()> {
+        let posted = self.endpoint.post_batch(posts);
+        posted.or_else(|_| posts.drain(..).try_for_each(|post| self.post_when_free(post)))
+    }
+
+    /// The next successful completion.
+    #[inline]
+    pub(crate) fn next(&self) -> Result<Completion> {
+        loop {
+            let event = self.evd.wait(Some(PATIENCE)).map_err(|error| self.explain(error))?;
+            if let Some(completion) = success(event)? {
+                return Ok(completion);
+            }
+        }
+    }
+
+    /// Appends at least one event to `events`, for [`success`] to sort.
+    #[inline]
+    pub(crate) fn next_batch(&self, events: &mut Vec<Event>, max: usize) -> Result<()> {
+        let taken = self.evd.wait_batch(events, max, Some(PATIENCE));
+        taken.map(drop).map_err(|error| self.explain(error))
+    }
+
+    /// Disconnects gracefully, and waits for the final event.
+    pub(crate) fn close(self) -> Result<()> {
+        self.endpoint.disconnect(Disconnect::Graceful);
+        match self.next_change()? {
+            change if change.change() == Change::Disconnected => Ok(()),
+            change => Err(ending(&change)),
+        }
+    }
+
+    /// It needs no timeout: connecting and disconnecting have deadlines of their own.
+    fn next_change(&self) -> Result<ConnectionEvent> {
+        loop {
+            if let Event::Connection(change) = self.evd.wait(None)? {
+                return Ok(change);
+            }
+        }
+    }
+
+    /// A post is refused once the connection is ending, and only the final event says why it is.
+    #[cold]
+    fn explain(&self, error: Error) -> anyhow::Error {
+        match error {
+            Error::TimedOut => silence(),
+            Error::WrongState(_) => loop {
+                match self.next_change() {
+                    Ok(change) if change.is_final() => break ending(&change),
+                    Ok(_) => {}
+                    Err(error) => break error,
+                }
+            },
+            error => error.into(),
+        }
+    }
+}
+
+/// The completion, if the event is a successful one. The final event is an error. Failures and
+/// flushes are passed over, since the final event follows with the cause.
+#[inline]
+pub(crate) fn success(event: Event) -> Result<Option<Completion>> {
+    match event {
+        Event::Completion(done) if done.status() == Status::Success => Ok(Some(done)),
+        Event::Connection(change) if change.is_final() => Err(ending(&change)),
+        _ => Ok(None),
+    }
+}
+
+/// The peer disconnected, which is how a server learns that its client is done.
+#[derive(Debug)]
+pub(crate) struct HungUp;
+
+impl std::fmt::Display for HungUp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the peer disconnected")
+    }
+}
+
+impl std::error::Error for HungUp {}
+
+/// The error that a final event stands for.
+#[cold]
+pub(crate) fn ending(event: &ConnectionEvent) -> anyhow::Error {
+    let said = String::from_utf8_lossy(event.private_data());
+    match (event.change(), said.trim_end_matches('\0')) {
+        (Change::Disconnected, _) => HungUp.into(),
+        (Change::Broken, _) => anyhow!("the connection is {event}"),
+        (_, "") => anyhow!("{event}"),
+        (_, said) => anyhow!("{event}: {said}"),
+    }
+}
+
+pub(crate) fn silence() -> anyhow::Error {
+    anyhow!("the peer has been silent for {} seconds", PATIENCE.as_secs())
+}

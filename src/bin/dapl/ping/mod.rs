@@ -1,0 +1,233 @@
+//! `dapl ping`.
+
+mod echo;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use dapl::{
+    Adapter, Change, Disconnect, Endpoint, Error, Evd, Event, OperationKind, Pool, Post, Status,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{self, Target},
+    link::{self, PATIENCE},
+    meeting::{Meeting, Service},
+    output::{self, Output},
+    pattern,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  dapl ping
+  dapl ping --adapter shm --count 1000 --size 64K --quiet
+  dapl ping --listen --adapter tcp:192.0.2.1      on one host, and on another:
+  dapl ping 192.0.2.1:7471";
+
+/// The private data of a connect is this, then the size of a message in four bytes.
+const GREETING: &[u8] = b"dapl ping 1";
+
+/// Connect, exchange checked messages and disconnect, showing the one ordered stream of events
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    meeting: Meeting,
+    /// How many messages to send
+    #[arg(short = 'n', long, short_alias = 'c', default_value = "3", value_parser = args::count)]
+    count: u64,
+    /// Bytes in a message, such as 8, 64K or 1MiB
+    #[arg(short, long, default_value = "64", value_parser = args::size)]
+    size: usize,
+    /// The pause between an echo and the next message, such as 1 or 250ms
+    #[arg(short, long, value_name = "SECONDS", default_value = "0", value_parser = args::time)]
+    interval: Duration,
+    /// Leave the events out, and print only the summary
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
+    let service = Service { name: "ping", serve: echo::serve };
+    args.meeting.run(&service, out, |adapter, target| ping(args, adapter, target, out))
+}
+
+fn ping(args: &Args, adapter: &Adapter, target: Target, out: Output) -> Result<()> {
+    let (name, size, longest) =
+        (&adapter.info().name, args.size, adapter.info().limits.message_size);
+    ensure!(size <= longest, "--size {size} is above the adapter's limit of {longest}");
+    let (evd, start) = (Evd::new(16), Instant::now());
+    let mut client = Client::new(args, adapter, &evd)?;
+    let greeting = [GREETING, &(size as u32).to_be_bytes()].concat();
+    let unconnected = || format!("cannot connect to {target}");
+    client.endpoint.connect(target.0, target.1, &greeting).with_context(unconnected)?;
+
+    let bar = args.quiet.then(|| output::progress("pinging", args.count));
+    let mut events = Vec::new();
+    let end = loop {
+        let Some(event) = client.next(&evd)? else { continue };
+        if let Some(bar) = &bar {
+            bar.set_position(client.echoed);
+        } else {
+            let at = start.elapsed();
+            let (text, mut facts) = describe(&event);
+            out.line(format_args!("{:>10.3} ms  {text}", at.as_secs_f64() * 1e3))?;
+            facts["ns"] = json!(at.as_nanos() as u64);
+            events.extend(out.wants_json().then_some(facts));
+        }
+        match event {
+            Event::Connection(change) if change.is_final() => break change,
+            event => client.handle(event)?,
+        }
+    };
+    drop(bar);
+
+    let Client { established, echoed, round_trips: [least, total, most], .. } = client;
+    if !established {
+        return Err(link::ending(&end).context(unconnected()));
+    }
+    if echoed < args.count || end.change() != Change::Disconnected {
+        return Err(link::ending(&end).context(format!("after {echoed} of {} echoes", args.count)));
+    }
+    let [least, mean, most] = [least, total.div_f64(echoed as f64), most].map(|it| it.as_nanos());
+    out.line(format_args!(
+        "{echoed} messages of {size} bytes came back intact from {target} on {name}; \
+         round trip min {:.1}, mean {:.1}, max {:.1} µs",
+        least as f64 / 1e3,
+        mean as f64 / 1e3,
+        most as f64 / 1e3,
+    ))?;
+    out.json(&json!({
+        "adapter": name, "peer": target.to_string(), "size": size, "count": echoed,
+        "round_trip_ns": { "min": least as u64, "mean": mean as u64, "max": most as u64 },
+        "events": events,
+    }))
+}
+
+/// Keeps one message in flight. Message N, and the receive for its echo, have the cookie N.
+struct Client<'a> {
+    args: &'a Args,
+    endpoint: Endpoint,
+    pool: Pool,
+    established: bool,
+    /// Sends that have completed.
+    sent: u64,
+    echoed: u64,
+    /// When the next message is to leave, unless one is in flight.
+    due: Option<Instant>,
+    left_at: Instant,
+    /// The least, the total and the most.
+    round_trips: [Duration; 3],
+}
+
+impl<'a> Client<'a> {
+    fn new(args: &'a Args, adapter: &Adapter, evd: &Evd) -> Result<Self> {
+        let (endpoint, pool) = (adapter.endpoint(evd).build()?, adapter.pool(2, args.size.max(1))?);
+        endpoint.post(Post::receive(pool.get()?).cookie(1))?;
+        Ok(Self {
+            args,
+            endpoint,
+            pool,
+            established: false,
+            sent: 0,
+            echoed: 0,
+            due: None,
+            left_at: Instant::now(),
+            round_trips: [Duration::MAX, Duration::ZERO, Duration::ZERO],
+        })
+    }
+
+    /// The next event, or `None` after sending a message that has fallen due.
+    fn next(&mut self, evd: &Evd) -> Result<Option<Event>> {
+        let pause = self.due.map(|due| due.saturating_duration_since(Instant::now()));
+        match evd.wait(pause.or(Some(PATIENCE))) {
+            Err(Error::TimedOut) if self.due.take().is_some() => {
+                let number = self.echoed + 1;
+                let message = pattern::message(&self.pool, self.args.size, number)?;
+                self.left_at = Instant::now();
+                self.post(Post::send(message).cookie(number)).map(|()| None)
+            }
+            Err(Error::TimedOut) => Err(link::silence()),
+            event => Ok(Some(event?)),
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Connection(_) => (self.established, self.due) = (true, Some(Instant::now())),
+            Event::Completion(done) if done.status() == Status::Success => {
+                if done.kind() == OperationKind::Receive {
+                    self.check_echo(done.into_buffers())?;
+                } else {
+                    self.sent += 1;
+                }
+                // The send's completion and its echo may come in either order.
+                if self.sent == self.echoed && self.echoed == self.args.count {
+                    self.endpoint.disconnect(Disconnect::Graceful);
+                } else if self.sent == self.echoed {
+                    self.due = Some(Instant::now() + self.args.interval);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn check_echo(&mut self, echo: dapl::Buffers) -> Result<()> {
+        let (time, [least, total, most]) = (self.left_at.elapsed(), self.round_trips);
+        self.round_trips = [least.min(time), total + time, most.max(time)];
+        self.echoed += 1;
+        let bytes = echo.as_slice().filter(|bytes| bytes.len() == self.args.size);
+        let intact = bytes.is_some_and(|bytes| pattern::matches(bytes, self.echoed));
+        ensure!(intact, "the echo of message {} differs from what was sent", self.echoed);
+        self.post(Post::receive(echo).cookie(self.echoed + 1))
+    }
+
+    fn post(&self, post: Post) -> Result<()> {
+        match self.endpoint.post(post).map_err(Error::from) {
+            // The connection is ending, and its final event will say why.
+            Err(Error::WrongState(_)) => Ok(()),
+            posted => Ok(posted?),
+        }
+    }
+}
+
+/// An event in words, and as JSON.
+fn describe(event: &Event) -> (String, Value) {
+    match event {
+        Event::Connection(change) => {
+            let facts = json!({ "event": "connection", "change": snake_case(change.change()) });
+            (format!("connection  {change}"), facts)
+        }
+        Event::Completion(done) => {
+            let (kind, cookie, bytes) =
+                (snake_case(done.kind()), done.cookie(), done.transferred());
+            let (status, words) = match done.status() {
+                Status::Success => ("success", format!("{bytes} bytes")),
+                Status::Failed(fault) => ("failed", format!("failed: {fault}")),
+                Status::Flushed => ("flushed", "flushed".into()),
+            };
+            let facts = json!({
+                "event": "completion", "operation": kind, "cookie": cookie,
+                "status": status, "bytes": bytes,
+            });
+            (format!("completion  {kind} {cookie}: {words}"), facts)
+        }
+        Event::Async(notice) => {
+            let kind = snake_case(notice.kind());
+            (format!("async       {kind}"), json!({ "event": "async", "kind": kind }))
+        }
+        other => (format!("{other:?}"), json!({ "event": "other" })),
+    }
+}
+
+/// The name of a variant, such as `timed_out`.
+fn snake_case(variant: impl std::fmt::Debug) -> String {
+    let name = format!("{variant:?}");
+    name.char_indices().fold(String::new(), |mut snake, (at, letter)| {
+        snake.extend((at > 0 && letter.is_uppercase()).then_some('_'));
+        snake.push(letter.to_ascii_lowercase());
+        snake
+    })
+}
