@@ -93,7 +93,8 @@ fn time(events: u64, work: impl FnOnce()) -> f64 {
     start.elapsed().as_nanos() as f64 / events as f64
 }
 
-/// Times `here` on this thread with `there` on the other CPU.
+/// Times `here` on this thread with `there` on the other CPU. `there` should own its handles, or
+/// it would share a cache line with this thread's stack.
 fn time_pair(events: u64, there: impl FnOnce() + Send, here: impl FnOnce()) -> f64 {
     thread::scope(|scope| {
         let (ready, started) = bounded(0);
@@ -135,29 +136,31 @@ fn channel_stream(events: u64) -> f64 {
     let (sender, receiver) = bounded::<Item>(DEPTH);
     time_pair(
         events,
-        || (0..events).for_each(|n| sender.send([n; _]).unwrap()),
+        move || (0..events).for_each(|n| sender.send([n; _]).unwrap()),
         || (0..events).for_each(|n| assert_eq!(receiver.recv().unwrap()[0], n)),
     )
 }
 
 fn evd_stream(events: u64) -> f64 {
     let evd = Evd::new(DEPTH);
+    let sender = evd.clone();
     time_pair(
         events,
-        || (0..events).for_each(|n| evd.post_wait(n, None).unwrap()),
+        move || (0..events).for_each(|n| sender.post_wait(n, None).unwrap()),
         || (0..events).for_each(|n| expect(evd.wait(None).unwrap(), n)),
     )
 }
 
 fn evd_batches(events: u64) -> f64 {
     let evd = Evd::new(DEPTH);
-    let produce = || {
+    let sender = evd.clone();
+    let produce = move || {
         for first in (0..events).step_by(BATCH) {
             let values: [u64; BATCH] = std::array::from_fn(|at| first + at as u64);
             let mut rest = &values[..];
             while let Some(&value) = rest.first() {
                 let posted =
-                    evd.post_batch(rest).or_else(|_| evd.post_wait(value, None).map(|()| 1));
+                    sender.post_batch(rest).or_else(|_| sender.post_wait(value, None).map(|()| 1));
                 rest = &rest[posted.unwrap()..];
             }
         }
@@ -174,7 +177,8 @@ fn evd_batches(events: u64) -> f64 {
 
 fn channel_round_trip(trips: u64) -> f64 {
     let [there, back] = [(); 2].map(|()| bounded::<Item>(DEPTH));
-    let echo = || (0..trips).for_each(|_| back.0.send(there.1.recv().unwrap()).unwrap());
+    let (requests, replies) = (there.1.clone(), back.0.clone());
+    let echo = move || (0..trips).for_each(|_| replies.send(requests.recv().unwrap()).unwrap());
     time_pair(trips, echo, || {
         for n in 0..trips {
             there.0.send([n; _]).unwrap();
@@ -185,10 +189,11 @@ fn channel_round_trip(trips: u64) -> f64 {
 
 fn evd_round_trip(trips: u64) -> f64 {
     let [there, back] = [(); 2].map(|()| Evd::new(DEPTH));
-    let echo = || {
+    let (requests, replies) = (there.clone(), back.clone());
+    let echo = move || {
         for n in 0..trips {
-            expect(there.wait(None).unwrap(), n);
-            back.post(n).unwrap();
+            expect(requests.wait(None).unwrap(), n);
+            replies.post(n).unwrap();
         }
     };
     time_pair(trips, echo, || {

@@ -133,6 +133,7 @@ pub enum Outcome {
 /// What a post asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u32)] // Its spare values tell events apart, and a wider tag makes them cheaper to move.
 pub enum OperationKind {
     /// Send a message.
     Send,

@@ -3,10 +3,13 @@
 use std::{
     fmt,
     num::NonZeroU64,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
-use crate::{Completion, Error, Incoming};
+use crate::{Completion, Error, Incoming, dispatch::Tally};
 
 /// Something that happened. It fits a cache line.
 #[derive(Debug)]
@@ -24,6 +27,8 @@ pub enum Event {
     Software(u64),
 }
 
+// Keep the variants made of whole words: the compiler copies an enum in the pieces that all of its
+// variants share, and a load that spans two recent stores stalls.
 const _: () = assert!(size_of::<Event>() <= 64);
 
 impl Event {
@@ -71,6 +76,7 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    #[inline]
     pub(crate) fn without_endpoint(token: u64) -> Self {
         Self { endpoint: EndpointId::NONE, token }
     }
@@ -193,8 +199,7 @@ pub enum AsyncKind {
 #[derive(Debug)]
 pub struct AsyncEvent {
     pub(crate) origin: Origin,
-    pub(crate) kind: AsyncKind,
-    pub(crate) code: u32,
+    pub(crate) tally: Arc<Tally>,
     pub(crate) count: u64,
 }
 
@@ -211,12 +216,12 @@ impl AsyncEvent {
 
     /// What happened.
     pub fn kind(&self) -> AsyncKind {
-        self.kind
+        self.tally.kind
     }
 
     /// The provider's own number for it.
     pub fn code(&self) -> u32 {
-        self.code
+        self.tally.code
     }
 
     /// How many times it happened; at least once.

@@ -31,7 +31,7 @@ pub(crate) enum Body {
 }
 
 impl Body {
-    #[inline]
+    #[inline(always)]
     pub(super) fn into_event(self, origin: Origin) -> Event {
         match self {
             Self::Completion(done) => Event::Completion(Completion { origin, done }),
@@ -39,7 +39,7 @@ impl Body {
             Self::Incoming(incoming) => Event::Incoming(incoming),
             Self::Async(tally) => {
                 let count = tally.count.swap(0, Relaxed);
-                Event::Async(AsyncEvent { origin, kind: tally.kind, code: tally.code, count })
+                Event::Async(AsyncEvent { origin, tally, count })
             }
             Self::Software(value) => Event::Software(value),
         }
@@ -49,8 +49,8 @@ impl Body {
 /// How often one async event has happened since it was last taken. Above zero, it is queued.
 #[derive(Debug)]
 pub(crate) struct Tally {
-    kind: AsyncKind,
-    code: u32,
+    pub(crate) kind: AsyncKind,
+    pub(crate) code: u32,
     count: AtomicU64,
 }
 

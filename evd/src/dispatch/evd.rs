@@ -8,12 +8,13 @@ use std::{
 use super::{
     Body, Descriptor, Events, Handler, Policy, Port, Pusher, Queue, Stream, Traits,
     relocate::relocate,
+    take::{Batch, Counted, One},
 };
 use crate::{
     Error, Event, Quantity, Result,
     error::opaque_debug,
     event::Origin,
-    progress::{self, Aftermath, Grip},
+    progress::{self, Aftermath, Grip, Leisure},
 };
 
 /// An event dispatcher: one ordered queue for any mix of streams, from any adapters.
@@ -95,10 +96,8 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::Busy`] or [`Error::Closed`].
-    #[inline]
     pub fn dequeue(&self) -> Result<Option<Event>> {
-        let mut event = None;
-        self.queue().dequeue(&mut event, Grip::Hold).map(|()| event)
+        self.queue().dequeue(One, Grip::Hold)
     }
 
     /// Appends up to `max` events to `events`, and returns how many. It never blocks.
@@ -106,10 +105,8 @@ impl Evd {
     /// # Errors
     ///
     /// As [`dequeue`](Self::dequeue).
-    #[inline]
     pub fn dequeue_batch(&self, events: &mut Vec<Event>, max: usize) -> Result<usize> {
-        let before = events.len();
-        self.queue().dequeue(&mut (&mut *events, max), Grip::Hold).map(|()| events.len() - before)
+        self.queue().dequeue(Batch(events, max), Grip::Hold).map(Option::unwrap_or_default)
     }
 
     /// Takes the next event, blocking until there is one. `None` waits for ever, and zero polls.
@@ -121,11 +118,8 @@ impl Evd {
     ///
     /// [`Error::TimedOut`], [`Error::Busy`], [`Error::Unwaitable`], [`Error::Closed`] or
     /// [`Error::InUpcall`].
-    #[inline]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Event> {
-        let mut event = None;
-        self.queue().wait(1, timeout, &mut event)?;
-        event.ok_or(Error::TimedOut)
+        self.queue().wait(1, timeout, One)
     }
 
     /// Blocks until there is an event, then appends up to `max` to `events` and returns how many.
@@ -133,15 +127,13 @@ impl Evd {
     /// # Errors
     ///
     /// As [`wait`](Self::wait).
-    #[inline]
     pub fn wait_batch(
         &self,
         events: &mut Vec<Event>,
         max: usize,
         timeout: Option<Duration>,
     ) -> Result<usize> {
-        let before = events.len();
-        self.queue().wait(1, timeout, &mut (&mut *events, max)).map(|()| events.len() - before)
+        self.queue().wait(1, timeout, Batch(events, max))
     }
 
     /// Blocks until `threshold` events are queued, takes one, and says how many remain. A timeout
@@ -151,11 +143,8 @@ impl Evd {
     ///
     /// As [`wait`](Self::wait); [`Error::OutOfRange`] unless `threshold` is from 1 to the length;
     /// [`Error::InvalidArgument`] above 1 if a stream may queue events that wake nobody.
-    #[inline]
     pub fn wait_for(&self, threshold: usize, timeout: Option<Duration>) -> Result<(Event, usize)> {
-        let mut found = None;
-        self.queue().wait(threshold, timeout, &mut found)?;
-        found.ok_or(Error::TimedOut)
+        self.queue().wait(threshold, timeout, Counted)
     }
 
     /// The events as an asynchronous stream.
@@ -184,9 +173,9 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::QueueFull`] or [`Error::Closed`].
-    #[inline]
     pub fn post(&self, value: u64) -> Result<()> {
-        self.post_batch(&[value]).map(drop)
+        self.post_values(&[value])?;
+        Ok(())
     }
 
     /// Queues as many of `values` as fit, in order, and returns how many.
@@ -194,19 +183,30 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::QueueFull`] if none fits, or [`Error::Closed`].
-    #[inline]
     pub fn post_batch(&self, values: &[u64]) -> Result<usize> {
+        Ok(self.post_values(values)?)
+    }
+
+    #[inline(always)]
+    fn post_values(&self, values: &[u64]) -> Result<usize, Refusal> {
         let Port { source, route } = &self.0.software;
-        let mut after = Aftermath::default();
         let tail = route.queue.ring.tail();
-        let result = if source.follows(route) {
-            Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values)
-        } else {
+        if !source.follows(route) {
             drop(tail);
-            source.with_tail(&mut source.current(), |route, tail| {
-                Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values)
-            })
-        };
+            return self.post_elsewhere(values);
+        }
+        let mut after = Aftermath::default();
+        let result = Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values);
+        after.run();
+        result
+    }
+
+    #[cold]
+    fn post_elsewhere(&self, values: &[u64]) -> Result<usize, Refusal> {
+        let (source, mut after) = (self.0.software.source(), Aftermath::default());
+        let result = source.with_tail(&mut source.current(), |route, tail| {
+            Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values)
+        });
         after.run();
         result
     }
@@ -216,16 +216,19 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::TimedOut`], [`Error::Closed`] or [`Error::InUpcall`].
-    #[inline]
     pub fn post_wait(&self, value: u64, timeout: Option<Duration>) -> Result<()> {
-        let attempt =
-            || Some(self.post(value)).filter(|it| !matches!(it, Err(Error::QueueFull { .. })));
-        attempt().unwrap_or_else(|| {
-            progress::block(&[][..], timeout, |sleeper| {
-                sleeper.inspect(|parker| self.0.software.source.subscribe(parker));
-                attempt()
-            })?
-        })
+        match self.post_values(&[value]) {
+            Ok(_) => Ok(()),
+            Err(_) => self.await_room(value, timeout),
+        }
+    }
+
+    #[cold]
+    fn await_room(&self, value: u64, timeout: Option<Duration>) -> Result<()> {
+        progress::block(&Leisure, timeout, |sleeper| {
+            sleeper.inspect(|parker| self.0.software.source.subscribe(parker));
+            Some(self.post(value)).filter(|it| !matches!(it, Err(Error::QueueFull { .. })))
+        })?
     }
 
     /// The stream of this EVD's software events, wherever it is routed now.
@@ -374,20 +377,36 @@ impl Drop for Handle {
 }
 
 impl Pusher<'_> {
-    #[inline]
-    fn push_software(&mut self, values: &[u64]) -> Result<usize> {
+    /// Appends as many of `values` as fit, and returns how many.
+    #[inline(always)]
+    fn push_software(mut self, values: &[u64]) -> Result<usize, Refusal> {
         let capacity = self.tail.capacity;
         if self.tail.closed {
-            return Err(Error::Closed);
+            return Err(Refusal::Closed);
         }
         let mut count = values.len();
         if self.tail.holds((capacity + 1).saturating_sub(count)) && count > 0 {
             count = count.min(capacity.saturating_sub(self.tail.len()));
             if count == 0 {
-                return Err(Error::QueueFull { capacity });
+                return Err(Refusal::Full(capacity as u32));
             }
         }
-        values[..count].iter().for_each(|&value| self.push(Body::Software(value), false));
+        values[..count].iter().for_each(|&value| self.append(false, || Body::Software(value)));
         Ok(count)
+    }
+}
+
+/// Why a software post was refused: an [`Error`] that is small enough for a register.
+enum Refusal {
+    Full(u32),
+    Closed,
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Full(capacity) => Self::QueueFull { capacity: capacity as usize },
+            Refusal::Closed => Self::Closed,
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::Evd;
+use super::{Evd, take::One};
 use crate::{Error, Event, Result, error::opaque_debug, progress::Grip};
 
 /// The events of an EVD, for `async` code under any runtime. It never spins.
@@ -43,23 +43,20 @@ impl Events {
     }
 
     fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Event>> {
-        let (queue, mut event) = (self.evd.queue(), None);
-        queue.dequeue(&mut event, Grip::Touch)?;
-        if event.is_none() {
-            let mut waker = Some(context.waker().clone());
-            let mut tail = queue.ring.tail();
-            std::mem::swap(&mut tail.tasks[self.slot], &mut waker);
-            tail.tasks_wait = true;
-            drop(tail);
-            queue.try_take(&mut event)?;
+        let queue = self.evd.queue();
+        if let Some(event) = queue.dequeue(One, Grip::Touch)? {
+            return Poll::Ready(Ok(event));
         }
-        event.map(Ok).map_or_else(
-            || {
-                queue.feeders.hand_over();
-                Poll::Pending
-            },
-            Poll::Ready,
-        )
+        let mut waker = Some(context.waker().clone());
+        let mut tail = queue.ring.tail();
+        std::mem::swap(&mut tail.tasks[self.slot], &mut waker);
+        tail.tasks_wait = true;
+        drop(tail);
+        let Some(head) = queue.look(1)? else {
+            queue.feeders.hand_over();
+            return Poll::Pending;
+        };
+        Poll::Ready(Ok(queue.take(head, &mut One)))
     }
 }
 

@@ -27,7 +27,7 @@ pub use self::{
     wait_set::WaitSet,
 };
 pub(crate) use self::{
-    entry::{Body, Tallies},
+    entry::{Body, Tallies, Tally},
     queue::{Pusher, Queue},
     route::{Notices, Port, Source, Traits},
     upcall::in_upcall,

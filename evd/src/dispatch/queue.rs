@@ -111,14 +111,13 @@ impl Queue {
     }
 
     /// Tells whoever is waiting that there are events to take.
-    #[inline]
+    #[inline(always)]
     pub(super) fn announce(self: &Arc<Self>, tail: &mut Tail<'_>, after: &mut Aftermath) {
-        if tail.waiter.is_some() || tail.tasks_wait || self.gate.is_open() {
+        if tail.waiter.is_some() | tail.tasks_wait | tail.flag.is_some() | self.gate.is_open() {
             self.wake_consumers(tail, after);
         }
-        self.mark_ready(tail, after);
-        if let Some(flag) = &tail.flag {
-            flag.ring();
+        if tail.membership.is_some() {
+            self.mark_ready(tail, after);
         }
     }
 
@@ -129,6 +128,7 @@ impl Queue {
             tail.wake_waiter(after);
         }
         tail.wake_tasks(after);
+        tail.flag.iter().for_each(|flag| flag.ring());
         if self.gate.is_open() {
             after.push(Deferred::Backlog(self.clone()));
         }
@@ -215,14 +215,20 @@ impl<'a> Pusher<'a> {
         self.tail.clock
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, body: Body, quiet: bool) {
         if self.tail.closed {
             return self.discard(body);
         }
-        self.tail.clock += 1;
-        let stamp = self.tail.clock;
-        self.tail.push(stamp, Entry { body, stream: self.stream, quiet });
+        self.append(quiet, || body);
+    }
+
+    /// Appends to a queue that is open.
+    #[inline(always)]
+    pub(super) fn append(&mut self, quiet: bool, body: impl FnOnce() -> Body) {
+        let (stamp, stream) = (self.tail.clock + 1, self.stream);
+        self.tail.clock = stamp;
+        self.tail.push(stamp, || Entry { body: body(), stream, quiet });
         self.loud |= !quiet;
     }
 
@@ -230,9 +236,10 @@ impl<'a> Pusher<'a> {
     #[cold]
     fn discard(&mut self, body: Body) {
         let mut head = self.queue.ring.head();
-        let event = head.retire(Entry { body, stream: self.stream, quiet: true });
+        let entry = Entry { body, stream: self.stream, quiet: true };
+        let origin = head.retire(&entry);
         head.room.wake_all();
-        match event {
+        match entry.body.into_event(origin) {
             crate::Event::Completion(done) => self.after.release(done.into_buffers()),
             other => self.after.discard(other),
         }
@@ -240,7 +247,7 @@ impl<'a> Pusher<'a> {
 }
 
 impl Drop for Pusher<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.tail.note_high_water();
         if self.loud {

@@ -49,7 +49,7 @@ impl<'a> Locked<'a> {
 
     fn refill(&mut self, entries: Vec<(u64, Entry)>) {
         self.tail.reserve(&mut self.head, entries.len());
-        entries.into_iter().for_each(|(stamp, entry)| self.tail.push(stamp, entry));
+        entries.into_iter().for_each(|(stamp, entry)| self.tail.push(stamp, || entry));
         self.tail.note_high_water();
     }
 }

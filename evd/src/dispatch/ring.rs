@@ -45,6 +45,19 @@ fn lap(position: u64, len: usize) -> u64 {
     u64::from(position & len as u64 == 0)
 }
 
+/// How many slots in front of itself the tail asks for, so that their cache lines have left the
+/// consumer's core by the time that they are written.
+const AHEAD: u64 = 8;
+
+#[inline(always)]
+fn prefetch_for_write<T>(_slot: &Slot<T>) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// One end of the ring, with the state that its lock also guards.
 #[repr(C)]
 struct End<T, S> {
@@ -123,18 +136,29 @@ impl<T, P, C> Tail<'_, T, P, C> {
     }
 
     /// Appends a value. If the ring is full this locks the head, to grow it.
-    #[inline]
-    pub(super) fn push(&mut self, stamp: u64, value: T) {
+    ///
+    /// The value is made last, so that it goes from registers straight into its slot.
+    #[inline(always)]
+    pub(super) fn push(&mut self, stamp: u64, make: impl FnOnce() -> T) {
         if self.holds(self.end.slots.len()) {
-            self.reserve(&mut self.ring.head(), 1);
+            self.grow();
         }
         let end = &mut *self.end;
-        let slot = end.slot(end.position);
+        let (position, len) = (end.position, end.slots.len());
+        if position + AHEAD - end.other < len as u64 {
+            prefetch_for_write(end.slot(position + AHEAD));
+        }
+        let slot = end.slot(position);
         // SAFETY: the ring is not full, so the head has finished with this slot, and it will not
         // look inside again before the store below.
-        slot.value.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
-        slot.word.store(stamp << 1 | lap(end.position, end.slots.len()), Release);
-        end.position += 1;
+        slot.value.with_mut(|cell| unsafe { cell.cast::<T>().write(make()) });
+        slot.word.store(stamp << 1 | lap(position, len), Release);
+        end.position = position + 1;
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.reserve(&mut self.ring.head(), 1);
     }
 
     /// Makes room, so that the next `more` pushes do not lock the head.
@@ -148,7 +172,7 @@ impl<T, P, C> Tail<'_, T, P, C> {
         let slots = allocate(needed);
         (self.end.slots, self.end.position, self.end.other) = (slots.clone(), 0, 0);
         while let Some((stamp, value)) = head.pop() {
-            self.push(stamp, value);
+            self.push(stamp, || value);
         }
         (head.end.slots, head.end.position, head.end.other) = (slots, 0, 0);
         self.ring.taken.store(0, Release);
@@ -178,15 +202,42 @@ impl<T, C> Head<'_, T, C> {
         Some(slot.value.with_mut(|cell| look(unsafe { (*cell).assume_init_ref() })))
     }
 
-    #[inline]
     pub(super) fn pop(&mut self) -> Option<(u64, T)> {
         let stamp = self.stamp(0)?;
-        let slot = self.end.slot(self.end.position);
-        // SAFETY: the slot is filled, and advancing the position below makes this its only read.
-        let value = slot.value.with_mut(|cell| unsafe { cell.read().assume_init() });
-        self.end.position += 1;
-        self.taken.store(self.end.position, Release);
+        let value = self.pop_with(|_, _| (), |(), value| value)?;
+        self.free_slots();
         Some((stamp, value))
+    }
+
+    /// Takes the front value in two steps: `prepare` sees it in its slot, and `finish` gets it.
+    ///
+    /// So whatever can fail comes first, and the value goes from its slot straight to the caller.
+    /// Copying it to the stack on the way would cost as much as both locks.
+    #[inline(always)]
+    pub(super) fn pop_with<X, R>(
+        &mut self,
+        prepare: impl FnOnce(&C, &T) -> X,
+        finish: impl FnOnce(X, T) -> R,
+    ) -> Option<R> {
+        let End { slots, position, state, .. } = &mut *self.end;
+        let slot = &slots[*position as usize & (slots.len() - 1)];
+        if slot.word.load(Acquire) & 1 != lap(*position, slots.len()) {
+            return None;
+        }
+        let (prepared, value) = slot.value.with_mut(|cell| {
+            // SAFETY: the slot is filled, and stays so while the head is locked.
+            let prepared = prepare(state, unsafe { &*cell.cast::<T>() });
+            *position += 1;
+            // SAFETY: as above; the position has moved on, so this is the value's only read.
+            (prepared, unsafe { cell.cast::<T>().read() })
+        });
+        Some(finish(prepared, value))
+    }
+
+    /// Lets the tail reuse the slots of what was popped. Unlocking does not.
+    #[inline(always)]
+    pub(super) fn free_slots(&self) {
+        self.taken.store(self.end.position, Release);
     }
 
     /// How many values are queued. It looks at each slot once, however often it is called.
@@ -250,7 +301,7 @@ mod tests {
             let alive = Arc::new(());
             for (pushes, pops) in steps {
                 for stamp in 0..pushes {
-                    ring.tail().push(stamp, alive.clone());
+                    ring.tail().push(stamp, || alive.clone());
                     model.push_back(stamp);
                 }
                 for _ in 0..pops {

@@ -12,50 +12,72 @@ use super::{
 };
 use crate::{
     Error, Event, Quantity, Result,
+    event::Origin,
     progress::{self, Aftermath, Grip, Parker},
 };
 
-/// Where taken events go.
-pub(super) trait Sink {
-    /// Takes at least one event from a head that has one.
-    fn fill(&mut self, head: &mut Head<'_>);
+/// How much to take from a head that has an event.
+pub(super) trait Portion {
+    type Taken;
+
+    fn take(&mut self, head: &mut Head<'_>) -> Self::Taken;
 }
 
-impl Sink for Option<Event> {
-    #[inline]
-    fn fill(&mut self, head: &mut Head<'_>) {
-        *self = head.take_one();
+pub(super) struct One;
+
+impl Portion for One {
+    type Taken = Event;
+
+    #[inline(always)]
+    fn take(&mut self, head: &mut Head<'_>) -> Event {
+        let event = head.pop_ready();
+        head.free_slots();
+        event
     }
 }
 
-/// One event, and how many it left behind.
-impl Sink for Option<(Event, usize)> {
-    #[inline]
-    fn fill(&mut self, head: &mut Head<'_>) {
-        *self = head.take_one().map(|event| (event, head.len()));
+/// One event, and how many it leaves behind.
+pub(super) struct Counted;
+
+impl Portion for Counted {
+    type Taken = (Event, usize);
+
+    #[inline(always)]
+    fn take(&mut self, head: &mut Head<'_>) -> Self::Taken {
+        let remaining = head.len() - 1;
+        (One.take(head), remaining)
     }
 }
 
-/// Up to a number of events.
-impl Sink for (&mut Vec<Event>, usize) {
-    #[inline]
-    fn fill(&mut self, head: &mut Head<'_>) {
-        self.0.extend(std::iter::from_fn(|| head.take_one()).take(self.1));
+/// Up to a number of events, appended to a list.
+pub(super) struct Batch<'a>(pub(super) &'a mut Vec<Event>, pub(super) usize);
+
+impl Portion for Batch<'_> {
+    type Taken = usize;
+
+    #[inline(always)]
+    fn take(&mut self, head: &mut Head<'_>) -> usize {
+        let Self(events, max) = self;
+
+        let count = head.len().min(*max);
+        events.extend((0..count).map(|_| head.pop_ready()));
+        head.free_slots();
+        count
     }
 }
 
 impl Outlet {
-    /// Turns an entry into its event, which frees a completion's slot.
-    #[inline]
-    pub(super) fn retire(&mut self, entry: Entry) -> Event {
-        if let Body::Software(value) = entry.body {
-            return Event::Software(value);
+    /// Notes that an entry is being taken, which frees a completion's slot, and says whose it is.
+    #[inline(always)]
+    pub(super) fn retire(&self, entry: &Entry) -> Origin {
+        if let Body::Software(_) = entry.body {
+            return Origin::without_endpoint(0);
         }
         let stream = &self.streams[entry.stream as usize];
         if let Body::Completion(_) = entry.body {
             stream.source.count_taken();
         }
-        entry.body.into_event(stream.origin)
+        stream.origin
     }
 
     #[inline]
@@ -87,10 +109,15 @@ impl Outlet {
 }
 
 impl Head<'_> {
-    #[inline]
     pub(super) fn take_one(&mut self) -> Option<Event> {
-        let (_, entry) = self.pop()?;
-        Some(self.retire(entry))
+        self.stamp(0).map(|_| One.take(self))
+    }
+
+    /// Pops an event that has been seen to be there.
+    #[inline(always)]
+    fn pop_ready(&mut self) -> Event {
+        let event = self.pop_with(Outlet::retire, |origin, entry| entry.body.into_event(origin));
+        event.unwrap_or_else(|| unreachable!("the head has been locked since it had an event"))
     }
 
     /// Whether an event that notifies has brought the count to `threshold` or beyond.
@@ -102,95 +129,114 @@ impl Head<'_> {
 
 impl Queue {
     /// Takes what is queued, driving the lanes once if that is nothing.
-    #[inline]
-    pub(super) fn dequeue(self: &Arc<Self>, sink: &mut impl Sink, grip: Grip) -> Result<()> {
-        if !self.try_take(sink)? && self.feeders.drive(grip) {
-            self.try_take(sink)?;
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn try_take(self: &Arc<Self>, sink: &mut impl Sink) -> Result<bool> {
+    #[inline(always)]
+    pub(super) fn dequeue<P: Portion>(
+        self: &Arc<Self>,
+        mut portion: P,
+        grip: Grip,
+    ) -> Result<Option<P::Taken>> {
         let head = self.ring.head();
-        head.check_available()?;
-        let ready = head.stamp(0).is_some();
-        Ok(self.take_if(ready, head, sink))
+        let head = if head.owner == 0 && self.is_ready(&head, 1) {
+            head
+        } else {
+            drop(head);
+            let Some(head) = self.drive_and_look(1, grip)? else { return Ok(None) };
+            head
+        };
+        Ok(Some(self.take(head, &mut portion)))
     }
 
-    /// Blocks until `threshold` events are queued, then fills `sink`.
-    #[inline]
-    pub(super) fn wait(
+    /// Blocks until `threshold` events are queued, then takes a portion.
+    #[inline(always)]
+    pub(super) fn wait<P: Portion>(
         self: &Arc<Self>,
         threshold: usize,
         timeout: Option<Duration>,
-        sink: &mut impl Sink,
-    ) -> Result<()> {
+        mut portion: P,
+    ) -> Result<P::Taken> {
         let blocks = timeout != Some(Duration::ZERO);
         // Refused even when events are ready, so that the mistake shows the first time.
         if blocks && in_upcall() {
             return Err(Error::InUpcall);
         }
-        let mut head = self.ring.head();
-        head.check_waitable(threshold)?;
-        let ready = head.stamp(threshold - 1).is_some();
-        if ready && !self.gate.is_open() {
-            self.take(head, sink);
-            return Ok(());
-        }
-        if blocks {
-            head.interrupted = false;
-            self.set_owner(&mut head, threshold);
-            drop(head);
-            return self.block(threshold, timeout, sink);
-        }
-        drop(head);
-        self.feeders.drive(Grip::Hold);
         let head = self.ring.head();
-        head.check_available()?;
-        let ready = head.stamp(threshold - 1).is_some();
-        self.take_if(ready, head, sink).then_some(()).ok_or(Error::TimedOut)
+        head.check_waitable(threshold)?;
+        if !self.is_ready(&head, threshold) {
+            return self.block(head, threshold, timeout, portion);
+        }
+        Ok(self.take(head, &mut portion))
     }
 
-    /// The rest of a wait that owns the queue.
-    fn block(
+    #[inline(always)]
+    fn is_ready(&self, head: &Head<'_>, threshold: usize) -> bool {
+        head.stamp(threshold - 1).is_some() && !self.gate.is_open()
+    }
+
+    fn drive_and_look(self: &Arc<Self>, threshold: usize, grip: Grip) -> Result<Option<Head<'_>>> {
+        self.feeders.drive(grip);
+        self.look(threshold)
+    }
+
+    /// The head, if `threshold` events are there to be taken.
+    pub(super) fn look(self: &Arc<Self>, threshold: usize) -> Result<Option<Head<'_>>> {
+        let head = self.ring.head();
+        head.check_available()?;
+        if self.is_ready(&head, threshold) {
+            return Ok(Some(head));
+        }
+        self.pass(head);
+        Ok(None)
+    }
+
+    /// The rest of a wait that found too few events.
+    #[inline(never)]
+    fn block<P: Portion>(
         self: &Arc<Self>,
+        mut head: Head<'_>,
         threshold: usize,
         timeout: Option<Duration>,
-        sink: &mut impl Sink,
-    ) -> Result<()> {
-        let mut registered: Option<Arc<Parker>> = None;
-        let result = progress::block(&*self.feeders, timeout, |sleeper| {
+        mut portion: P,
+    ) -> Result<P::Taken> {
+        if timeout == Some(Duration::ZERO) {
+            drop(head);
+            let head = self.drive_and_look(threshold, Grip::Hold)?.ok_or(Error::TimedOut)?;
+            return Ok(self.take(head, &mut portion));
+        }
+        head.interrupted = false;
+        self.set_owner(&mut head, threshold);
+        drop(head);
+        let (mut registered, mut outcome) = (None::<Arc<Parker>>, Err(Error::TimedOut));
+        let mut unsettled = true;
+        let waited = progress::block(&*self.feeders, timeout, |sleeper| {
             if let Some(parker) = sleeper {
                 self.ring.tail().waiter = Some((parker.clone(), threshold));
                 registered.get_or_insert_with(|| parker.clone());
             }
             let mut head = self.ring.head();
             if head.closed || head.interrupted {
-                return Some(Err(if head.closed { Error::Closed } else { Error::Unwaitable }));
-            }
-            if self.gate.is_open() || !head.was_notified(threshold) {
-                self.take_if(false, head, sink);
+                outcome = Err(if head.closed { Error::Closed } else { Error::Unwaitable });
+            } else if !self.gate.is_open() && head.was_notified(threshold) {
+                // An event may come too late for this take, and too early for the wait set.
+                unsettled = head.in_set;
+                self.set_owner(&mut head, 0);
+                outcome = Ok(self.take(head, &mut portion));
+            } else {
+                self.pass(head);
                 return None;
             }
-            let in_set = head.in_set;
-            self.set_owner(&mut head, 0);
-            self.take(head, sink);
-            if in_set {
-                // An event may have come too late for the take, and too early for the set.
-                self.reconsider();
-            }
-            Some(Ok(()))
-        })
-        .flatten();
+            Some(())
+        });
         if let Some(parker) = registered {
             self.ring.tail().waiter.take_if(|(waiter, _)| Arc::ptr_eq(waiter, &parker));
         }
-        if result.is_err() {
+        if outcome.is_err() {
             self.set_owner(&mut self.ring.head(), 0);
+        }
+        if unsettled {
             self.reconsider();
         }
-        result
+        waited?;
+        outcome
     }
 
     #[inline]
@@ -201,15 +247,10 @@ impl Queue {
         }
     }
 
-    /// Fills `sink` if `ready`, unless the events are a handler's: then it runs the handler.
+    /// Ends a look that takes nothing. If the events are a handler's, it runs the handler.
     #[inline]
-    fn take_if(self: &Arc<Self>, ready: bool, head: Head<'_>, sink: &mut impl Sink) -> bool {
-        let handled = self.gate.is_open();
-        if ready && !handled {
-            self.take(head, sink);
-            return true;
-        }
-        let (any, flagged) = (head.stamp(0).is_some(), head.flagged);
+    fn pass(self: &Arc<Self>, head: Head<'_>) {
+        let (handled, any, flagged) = (self.gate.is_open(), head.stamp(0).is_some(), head.flagged);
         drop(head);
         if any && handled {
             self.run_backlog();
@@ -217,23 +258,39 @@ impl Queue {
         if flagged && (handled || !any) {
             self.reconsider();
         }
-        false
     }
 
-    #[inline]
-    fn take(self: &Arc<Self>, mut head: Head<'_>, sink: &mut impl Sink) {
-        sink.fill(&mut head);
-        head.room.wake_all();
-        if head.in_set || head.flagged {
-            let stale = match head.stamp(0) {
-                Some(_) => head.in_set && !self.listed.load(Relaxed),
-                None => head.flagged,
-            };
-            drop(head);
-            if stale {
-                self.reconsider();
-            }
+    /// Takes a portion from a head that has an event.
+    #[inline(always)]
+    pub(super) fn take<P: Portion>(
+        self: &Arc<Self>,
+        mut head: Head<'_>,
+        portion: &mut P,
+    ) -> P::Taken {
+        if head.in_set | head.flagged | !head.room.is_empty() {
+            return self.take_observed(head, portion);
         }
+        portion.take(&mut head)
+    }
+
+    /// The same, from a queue that a wait set, a descriptor or a waiting poster observes.
+    #[inline(never)]
+    fn take_observed<P: Portion>(
+        self: &Arc<Self>,
+        mut head: Head<'_>,
+        portion: &mut P,
+    ) -> P::Taken {
+        let taken = portion.take(&mut head);
+        head.room.wake_all();
+        let stale = match head.stamp(0) {
+            Some(_) => head.in_set && !self.listed.load(Relaxed),
+            None => head.flagged,
+        };
+        drop(head);
+        if stale {
+            self.reconsider();
+        }
+        taken
     }
 
     /// Brings the descriptor and the wait set up to date with what is left.

@@ -49,15 +49,13 @@ impl Aftermath {
     }
 
     #[inline]
-    pub(crate) fn run(self) {
-        if self.is_empty() {
-            // It has never held anything, so there is nothing to free.
-            return mem::forget(self);
+    pub(crate) fn run(&mut self) {
+        if !self.is_empty() {
+            self.run_all();
         }
-        self.run_all();
     }
 
-    fn run_all(mut self) {
+    fn run_all(&mut self) {
         for deferred in self.0.drain(..) {
             match deferred {
                 Deferred::Unpark(parker) => parker.unpark(),
@@ -68,6 +66,6 @@ impl Aftermath {
             }
         }
         // This fails only while the thread is exiting.
-        let _ = SPARE.try_with(|spare| spare.set(self.0));
+        let _ = SPARE.try_with(|spare| spare.set(mem::take(&mut self.0)));
     }
 }

@@ -109,7 +109,7 @@ impl LaneCore {
             self.arm(state);
         }
         if !state.context.after.is_empty() {
-            let after = mem::take(&mut state.context.after);
+            let mut after = mem::take(&mut state.context.after);
             drop(guard);
             after.run();
         }

@@ -18,5 +18,5 @@ pub(crate) use self::{
     helper::{Helper, Roster},
     lane::{Grip, LaneCore},
     parker::Parker,
-    wait::block,
+    wait::{Leisure, block},
 };

@@ -23,6 +23,11 @@ const PATIENCE: u32 = 16;
 
 /// The lanes that a waiter must drive.
 pub(crate) trait Feed {
+    /// How long to pause between looks, in the CPU's own pauses.
+    fn pauses(&self) -> u32 {
+        1
+    }
+
     fn with_lanes<R>(&self, act: impl FnOnce(&[Arc<LaneCore>]) -> R) -> R;
 
     /// Changes when the lanes do.
@@ -42,6 +47,20 @@ impl Feed for [Arc<LaneCore>] {
     }
 }
 
+/// No lanes, for a producer that waits for room. It looks rarely: each look takes a cache line from
+/// the consumer, which meanwhile has a full queue to work through.
+pub(crate) struct Leisure;
+
+impl Feed for Leisure {
+    fn pauses(&self) -> u32 {
+        128
+    }
+
+    fn with_lanes<R>(&self, act: impl FnOnce(&[Arc<LaneCore>]) -> R) -> R {
+        act(&[])
+    }
+}
+
 /// Drives the lanes until `look` finds something.
 ///
 /// Before the thread sleeps, `look` is given its parker. It must then arrange for the parker to be
@@ -55,7 +74,7 @@ pub(crate) fn block<T>(
     if timeout != Some(Duration::ZERO) && in_upcall() {
         return Err(Error::InUpcall);
     }
-    let mut pace = Pace::new(timeout);
+    let mut pace = Pace::new(timeout, feed.pauses());
     loop {
         let version = feed.version();
         let found = feed.with_lanes(|lanes| -> Result<Option<T>> {
@@ -90,20 +109,21 @@ struct Pace {
     deadline: Option<Instant>,
     idle_since: Option<Instant>,
     rounds_left: u32,
+    pauses: u32,
 }
 
 impl Pace {
     #[inline]
-    fn new(timeout: Option<Duration>) -> Self {
+    fn new(timeout: Option<Duration>, pauses: u32) -> Self {
         let rounds_left = if timeout == Some(Duration::ZERO) { 0 } else { ROUNDS - 1 };
-        Self { timeout, deadline: None, idle_since: None, rounds_left }
+        Self { timeout, deadline: None, idle_since: None, rounds_left, pauses }
     }
 
     #[inline]
     fn should_sleep(&mut self, active: bool) -> Result<bool> {
         if self.rounds_left > 0 && !active {
             self.rounds_left -= 1;
-            std::hint::spin_loop();
+            (0..self.pauses).for_each(|_| std::hint::spin_loop());
             return Ok(false);
         }
         let now = Instant::now();

@@ -25,6 +25,11 @@ impl Waiters {
         }
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn remove(&mut self, parker: &Arc<Parker>) {
         self.0.retain(|other| !Arc::ptr_eq(other, parker));
     }
@@ -41,9 +46,14 @@ impl Waiters {
 
     #[inline]
     pub(crate) fn wake_all(&mut self) {
-        while let Some(parker) = self.0.pop() {
-            parker.unpark();
+        if !self.0.is_empty() {
+            self.wake_each();
         }
+    }
+
+    #[cold]
+    fn wake_each(&mut self) {
+        self.0.drain(..).for_each(|parker| parker.unpark());
     }
 }
 
