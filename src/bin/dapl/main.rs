@@ -3,6 +3,7 @@
 mod args;
 mod ats;
 mod child;
+mod conform;
 mod info;
 mod link;
 mod meeting;
@@ -23,6 +24,7 @@ Examples:
   dapl info                        list the adapters on this machine
   dapl ping                        exchange checked messages with a peer process
   dapl perf latency --adapter shm  measure shared memory
+  dapl conform --adapter shm       check that an adapter keeps the promises
   dapl resolve 10.0.0.2            find the GID and path of an address";
 
 /// Inspects, tests and measures RDMA adapters.
@@ -41,6 +43,7 @@ enum Command {
     Info(info::Args),
     Ping(ping::Args),
     Perf(perf::Args),
+    Conform(conform::Args),
     Resolve(resolve::Args),
     Ats(ats::Args),
 }
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args, out),
         Command::Ping(args) => ping::run(&args, out),
         Command::Perf(args) => perf::run(&args, out),
+        Command::Conform(args) => conform::run(&args, out),
         Command::Resolve(args) => resolve::run(&args, out),
         Command::Ats(args) => ats::run(&args, out),
     })

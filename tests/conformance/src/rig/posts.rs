@@ -1,0 +1,219 @@
+//! Posts, and what their completions must say.
+
+use dapl_evd::{Buffers, Completion, Error, Flags, OperationKind, Outcome, Post, Result, Status};
+
+use super::{
+    End, Host, Op, Rig,
+    journal::{Entry, Subject},
+    op::{Action, Memory},
+    pattern,
+};
+use crate::{
+    Checked, Failure, Promise,
+    failure::{ensure, same_bytes},
+};
+
+/// What a completion said. Its buffers have gone back to their pools.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Done {
+    /// The endpoint that it came from.
+    pub end: End,
+    /// How the post ended.
+    pub status: Status,
+    /// What its buffers held.
+    pub bytes: Vec<u8>,
+    /// What an atomic found.
+    pub fetched: Option<u64>,
+}
+
+pub(super) struct PostState {
+    action: Action,
+    flags: Flags,
+    /// The bytes to transfer, or the most to receive.
+    len: usize,
+    /// Where each segment starts.
+    addresses: Vec<usize>,
+    /// What a send or a write carries.
+    payload: Vec<u8>,
+    done: Option<Done>,
+}
+
+fn addresses(buffers: &Buffers) -> impl Iterator<Item = usize> {
+    buffers.iter().map(|segment| segment.as_ptr().addr())
+}
+
+impl Rig {
+    /// Posts an operation, and returns its cookie.
+    pub fn post(&mut self, end: End, op: Op) -> Checked<u64> {
+        let refused = |error| Failure::new(format!("{end} refused a valid post: {error}"));
+        self.try_post(end, op)?.map_err(refused)
+    }
+
+    /// Posts `count` operations, and returns their cookies.
+    pub fn post_many(
+        &mut self,
+        end: End,
+        count: usize,
+        op: impl FnMut(usize) -> Op,
+    ) -> Checked<Vec<u64>> {
+        (0..count).map(op).map(|op| self.post(end, op)).collect()
+    }
+
+    /// Posts an operation that may be refused, in which case its buffers must come back.
+    pub fn try_post(&mut self, end: End, op: Op) -> Checked<Result<u64>> {
+        let (cookie, post) = self.prepare(self.host(end), op)?;
+        match self[end].post(post) {
+            Ok(()) => self.admit(end, cookie).map(|()| Ok(cookie)),
+            Err(refused) => {
+                let (error, post) = refused.into_parts();
+                self.check_returned(cookie, &post.into_buffers()).map(|()| Err(error))
+            }
+        }
+    }
+
+    /// Posts a batch. Returns the cookies of those that were accepted, and why the next was not.
+    pub fn post_batch(&mut self, end: End, ops: Vec<Op>) -> Checked<(Vec<u64>, Option<Error>)> {
+        let prepared = ops.into_iter().map(|op| self.prepare(self.host(end), op));
+        let (mut cookies, mut posts): (Vec<_>, Vec<_>) = prepared.collect::<Checked<_>>()?;
+        let refusal = self[end].post_batch(&mut posts).err();
+        for (cookie, post) in cookies.split_off(cookies.len() - posts.len()).into_iter().zip(posts)
+        {
+            self.check_returned(cookie, &post.into_buffers())?;
+        }
+        cookies.iter().try_for_each(|&cookie| self.admit(end, cookie))?;
+        Ok((cookies, refusal))
+    }
+
+    /// Posts a receive of `len` bytes to the host's shared queue, which may refuse it.
+    pub fn post_shared(&mut self, host: Host, len: usize) -> Checked<Result<u64>> {
+        let (cookie, post) = self.prepare(host, Op::receive(len))?;
+        let queue = self.hosts[host.0].shared.as_ref();
+        let queue = queue.ok_or_else(|| Failure::new("the host has no shared queue"))?;
+        if let Err(refused) = queue.recv(post.into_buffers(), cookie) {
+            let (error, buffers) = refused.into_parts();
+            return self.check_returned(cookie, &buffers).map(|()| Err(error));
+        }
+        let (kind, flags) = (OperationKind::Receive, Flags::empty());
+        self.journal.add(Subject(host, None), Entry::Post { cookie, kind, len, flags });
+        self.checker.posted_shared(cookie);
+        Ok(Ok(cookie))
+    }
+
+    fn prepare(&mut self, host: Host, Op { action, memory, flags }: Op) -> Checked<(u64, Post)> {
+        let cookie = self.posts.len() as u64;
+        let buffers = match memory {
+            Memory::Given(buffers) => buffers,
+            Memory::Segments(lengths) => {
+                let mut buffers = Buffers::new();
+                for len in lengths {
+                    let mut buffer = self.buffer(host, len)?;
+                    if action.is_outgoing() {
+                        buffer.copy_from_slice(&pattern(cookie + buffers.len() as u64, len));
+                    }
+                    buffers.push(buffer);
+                }
+                buffers
+            }
+        };
+        let (len, payload) = match action {
+            Action::Send | Action::Write(..) => (buffers.len(), buffers.to_vec()),
+            Action::Receive => (buffers.capacity(), Vec::new()),
+            Action::Read(source) => (source.len() as usize, Vec::new()),
+            Action::FetchAdd(..) | Action::CompareSwap(..) => (size_of::<u64>(), Vec::new()),
+        };
+        let addresses = addresses(&buffers).collect();
+        self.posts.push(PostState { action, flags, len, addresses, payload, done: None });
+        Ok((cookie, action.into_post(buffers).cookie(cookie).flags(flags)))
+    }
+
+    fn admit(&mut self, end: End, cookie: u64) -> Checked {
+        let PostState { action, flags, len, .. } = self.posts[cookie as usize];
+        self.note(end, Entry::Post { cookie, kind: action.kind(), len, flags });
+        if action.spends_a_receive() {
+            self.ends[end.0].under_way.push_back(cookie);
+        }
+        self.checker.posted(end.0 as u64, cookie, action.kind(), flags.contains(Flags::SUPPRESS))
+    }
+
+    fn check_returned(&self, cookie: u64, buffers: &Buffers) -> Checked {
+        let post = &self.posts[cookie as usize];
+        let same = addresses(buffers).eq(post.addresses.iter().copied());
+        ensure!(P3: same, "post {cookie} gave back other buffers than it took");
+        let intact = !post.action.is_outgoing() || buffers.to_vec() == post.payload;
+        ensure!(P8: intact, "the source buffers of post {cookie} were changed");
+        Ok(())
+    }
+
+    /// Checks what a completion carries. The checker has accepted its cookie and its place.
+    pub(super) fn complete(&mut self, end: End, completion: Completion) -> Checked {
+        let (cookie, status) = (completion.cookie(), completion.status());
+        self.check_returned(cookie, completion.buffers())?;
+        let bytes = completion.buffers().to_vec();
+        if status == Status::Success && completion.kind() == OperationKind::Receive {
+            self.check_message(end, &completion, &bytes)?;
+        } else if status == Status::Success {
+            let (moved, len) = (completion.transferred(), self.posts[cookie as usize].len);
+            ensure!(Transfers: moved == len, "post {cookie} moved {moved} of its {len} bytes");
+        }
+        let fetched = match completion.outcome() {
+            Outcome::Fetched(value) => Some(value),
+            _ => None,
+        };
+        self.posts[cookie as usize].done = Some(Done { end, status, bytes, fetched });
+        Ok(())
+    }
+
+    /// Compares a receive with the peer's oldest post that has not met one.
+    fn check_message(&mut self, end: End, receive: &Completion, bytes: &[u8]) -> Checked {
+        let (Some(peer), cookie) = (self.ends[end.0].peer, receive.cookie()) else { return Ok(()) };
+        let Some(source) = self.ends[peer.0].under_way.pop_front() else {
+            let message = format!("receive {cookie} got a message that {peer} did not send");
+            return Err(Failure::of(Promise::Transfers, message));
+        };
+        let sent = &self.posts[source as usize];
+        let (immediate, wanted) = match sent.action {
+            Action::Write(_, immediate) => (immediate, &[][..]),
+            _ => (None, &sent.payload[..]),
+        };
+        let what = format!("receive {cookie}, which should have met post {source},");
+        let (found, wanted_header) =
+            ((receive.transferred(), receive.immediate()), (sent.len, immediate));
+        ensure!(Transfers: found == wanted_header,
+            "{what} has the length and immediate data {found:?}, not {wanted_header:?}");
+        same_bytes(&what, bytes, wanted).map_err(|failure| failure.or(Promise::Transfers))
+    }
+
+    /// A post's completion, if it has been taken.
+    pub fn done(&self, cookie: u64) -> Option<&Done> {
+        self.posts[cookie as usize].done.as_ref()
+    }
+
+    /// Waits for a post's completion.
+    pub fn completion(&mut self, cookie: u64) -> Checked<Done> {
+        self.until(format_args!("post {cookie} to end"), |rig| rig.done(cookie).cloned())
+    }
+
+    /// Waits for a post's completion, which must have this status.
+    pub fn completes_in(&mut self, cookie: u64, wanted: Status) -> Checked<Done> {
+        let done = self.completion(cookie)?;
+        ensure!(done.status == wanted, "post {cookie} ended in {:?}, not {wanted:?}", done.status);
+        Ok(done)
+    }
+
+    /// Posts an operation, and waits for it to succeed.
+    pub fn perform(&mut self, end: End, op: Op) -> Checked<Done> {
+        let cookie = self.post(end, op)?;
+        self.completes_in(cookie, Status::Success)
+    }
+
+    /// Waits for each of the posts to succeed.
+    pub fn all_succeed(&mut self, cookies: impl IntoIterator<Item = u64>) -> Checked {
+        cookies.into_iter().try_for_each(|it| self.completes_in(it, Status::Success).map(drop))
+    }
+
+    /// Waits for each of the posts to be flushed.
+    pub fn all_flush(&mut self, cookies: impl IntoIterator<Item = u64>) -> Checked {
+        cookies.into_iter().try_for_each(|it| self.completes_in(it, Status::Flushed).map(drop))
+    }
+}

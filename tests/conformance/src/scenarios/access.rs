@@ -1,0 +1,157 @@
+//! One-sided operations that are not allowed. Each scenario tries every kind that is declared.
+
+use dapl_evd::{Access, AsyncKind, Capabilities, Change, Fault, RemoteRegion, Status};
+
+use super::{GONE, declared_access, declares, large, scenarios, target::Target};
+use crate::{
+    Checked, End, Host, Op, Rig, SERVER,
+    failure::{ensure, must_be, same_bytes},
+};
+
+scenarios! {
+    /// A key that was never issued ends that connection alone, and touches nothing.
+    "access/wrong-key", Protection + WRITE => wrong_key;
+    /// So does a key that worked until it was revoked.
+    "access/revoked-key", Protection + WRITE => revoked_key;
+    /// So does another zone's key, which works for that zone's own endpoints.
+    "access/other-zone", Protection + WRITE => other_zone;
+    /// So does a key that gives every right but the one needed.
+    "access/missing-right", Protection + WRITE => missing_right;
+    /// So does a range that begins before the memory, or ends past it.
+    "access/out-of-bounds", Protection + WRITE => out_of_bounds;
+    /// So does a range that wraps around the address space.
+    "access/wrapping", Protection + WRITE => wrapping;
+    /// Memory that is revoked under a stream of writes never changes afterwards.
+    "access/revoked-in-flight", P8 + WRITE => revoked_in_flight;
+}
+
+const LEN: usize = 64;
+
+/// The operation that needs `right`.
+fn operation(right: Access, on: RemoteRegion) -> Op {
+    match right {
+        Access::REMOTE_WRITE => Op::write(on),
+        Access::REMOTE_READ => Op::read(on),
+        _ => Op::fetch_add(on, 1),
+    }
+}
+
+/// Runs `attempt` once for each right, and checks that another connection lives through it all.
+fn with_each_right(rig: &mut Rig, mut attempt: impl FnMut(&mut Rig, Access) -> Checked) -> Checked {
+    let (bystander, its_peer) = rig.pair()?;
+    declared_access(rig).iter().try_for_each(|right| attempt(rig, right))?;
+    rig.exchange(bystander, its_peer, 8)
+}
+
+fn trespass(rig: &mut Rig, host: Host, right: Access, on: RemoteRegion) -> Checked {
+    let pair = rig.pair_to(host)?;
+    trespass_on(rig, pair, right, on)
+}
+
+fn trespass_on(
+    rig: &mut Rig,
+    (client, server): (End, End),
+    right: Access,
+    on: RemoteRegion,
+) -> Checked {
+    let behind = rig.post(server, Op::receive(8))?;
+    let (posts, _) = rig.post_batch(client, vec![operation(right, on), Op::send(8)])?;
+    let endings = [rig.ends_in(client, GONE)?, rig.ends_in(server, GONE)?];
+    rig.all_flush([behind])?;
+
+    let (status, delivery) =
+        (rig.completion(posts[0])?.status, declares(rig, Capabilities::DELIVERY));
+    // Without delivery, a write has succeeded once it is on its way.
+    let answered = delivery || right != Access::REMOTE_WRITE;
+    ensure!(!(answered && status == Status::Success), "a forbidden {right:?} succeeded");
+    if delivery {
+        must_be!(
+            status,
+            Status::Failed(Fault::RemoteAccess | Fault::RemoteOperation) | Status::Flushed
+        );
+    }
+    let told = endings.iter().any(|ending| {
+        ending.change == Change::Broken || ending.notices.contains(&AsyncKind::AccessViolation)
+    });
+    ensure!(told, "after a forbidden {right:?}, both sides saw only an orderly disconnect");
+    Ok(())
+}
+
+fn wrong_key(rig: &mut Rig) -> Checked {
+    let target = Target::new(rig, SERVER, LEN)?;
+    let (address, key) = (target.all().address(), target.all().key());
+    // Devices split a key into an index and a tag, and must check both.
+    with_each_right(rig, |rig, right| {
+        [key ^ 0x5A5A_5A00, key ^ 0x55].into_iter().try_for_each(|wrong| {
+            trespass(rig, SERVER, right, RemoteRegion::from_raw(address, wrong, LEN as u64))
+        })
+    })?;
+    target.revoke().untouched_but(0..0)
+}
+
+fn revoked_key(rig: &mut Rig) -> Checked {
+    with_each_right(rig, |rig, right| {
+        let ((client, server), target) = (rig.pair()?, Target::new(rig, SERVER, LEN)?);
+        let stale = target.part(8, 8)?;
+        rig.perform(client, operation(right, target.part(0, 8)?))?;
+        rig.exchange(client, server, 1)?;
+        let memory = target.revoke();
+        trespass_on(rig, (client, server), right, stale)?;
+        memory.untouched_but(0..8)
+    })
+}
+
+fn other_zone(rig: &mut Rig) -> Checked {
+    let zoned = rig.open_zone(SERVER)?;
+    let ((insider, its_peer), target) = (rig.pair_to(zoned)?, Target::new(rig, zoned, LEN)?);
+    with_each_right(rig, |rig, right| {
+        trespass(rig, SERVER, right, target.part(8, 8)?)?;
+        rig.perform(insider, operation(right, target.part(0, 8)?))?;
+        rig.exchange(insider, its_peer, 1)
+    })?;
+    target.revoke().untouched_but(0..8)
+}
+
+fn missing_right(rig: &mut Rig) -> Checked {
+    with_each_right(rig, |rig, right| {
+        let target = Target::with(rig, SERVER, LEN, declared_access(rig) - right)?;
+        trespass(rig, SERVER, right, target.all())?;
+        target.revoke().untouched_but(0..0)
+    })
+}
+
+fn out_of_bounds(rig: &mut Rig) -> Checked {
+    let target = Target::new(rig, SERVER, LEN)?;
+    let (start, key, size) = (target.all().address(), target.all().key(), LEN as u64);
+    with_each_right(rig, |rig, right| {
+        // An atomic is one aligned word, so it cannot be out by a single byte.
+        let past =
+            if right == Access::REMOTE_ATOMIC { (start + size, 8) } else { (start, size + 1) };
+        [past, (start - 8, 16)].into_iter().try_for_each(|(address, len)| {
+            trespass(rig, SERVER, right, RemoteRegion::from_raw(address, key, len))
+        })
+    })?;
+    // The part of a write that was in bounds may have landed.
+    target.revoke().untouched_but(0..LEN)
+}
+
+fn wrapping(rig: &mut Rig) -> Checked {
+    let target = Target::new(rig, SERVER, LEN)?;
+    let wraps = RemoteRegion::from_raw(u64::MAX - 7, target.all().key(), 16);
+    with_each_right(rig, |rig, right| trespass(rig, SERVER, right, wraps))?;
+    target.revoke().untouched_but(0..0)
+}
+
+fn revoked_in_flight(rig: &mut Rig) -> Checked {
+    let ((client, _), len) = (rig.pair()?, large(rig) / 16);
+    let target = rig.zone(SERVER).expose(vec![0; len], Access::REMOTE_WRITE)?;
+    let remote = target.remote();
+    let writes = rig.post_many(client, 8, |_| Op::write(remote))?;
+    rig.all_succeed([writes[0]])?;
+    let memory = target.revoke();
+    let as_revoked = memory.clone();
+    // However many got through, this one comes too late.
+    let _ = rig.try_post(client, Op::write(remote))?;
+    rig.ends_in(client, GONE)?;
+    same_bytes("the revoked memory", &memory, &as_revoked)
+}
