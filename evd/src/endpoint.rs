@@ -11,7 +11,7 @@ use crate::{
     connection::{Record, Role, Side},
     error::retry_while_full,
     progress::{self, LaneCore},
-    provider::{ConnectionKey, Context, Driver, Work},
+    provider::{ConnectionKey, Context, Driver},
 };
 
 /// One end of one connection, from before it is made until its final event.
@@ -209,7 +209,7 @@ impl Endpoint {
                 .record(&mut state.context)
                 .and_then(|record| record.admit(&post, &self.lane.adapter.info).map(|()| record));
             match admitted {
-                Ok(record) => record.sequencer.post(Work::new(post)),
+                Ok(record) => record.sequencer.post(post),
                 Err(error) => return Err(Refused::new(error, post)),
             }
             state.context.ring(&mut *state.driver, self.key);
@@ -232,7 +232,7 @@ impl Endpoint {
                 .iter()
                 .try_for_each(|post| record.admit(post, info).inspect(|()| admitted += 1));
             if admitted > 0 {
-                posts.drain(..admitted).for_each(|post| record.sequencer.post(Work::new(post)));
+                posts.drain(..admitted).for_each(|post| record.sequencer.post(post));
                 context.ring(driver, self.key);
             }
             result

@@ -145,8 +145,20 @@ impl Post {
     }
 
     /// Checks everything that does not depend on the state of a queue.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, info: &Info, zone: ZoneId, max_segments: usize) -> Result<()> {
+        // Nearly every post is one good buffer to send or receive.
+        let is_plain = match (self.operation, self.buffers.spans()) {
+            (Operation::Send, [span]) => {
+                span.zone() == zone && span.len() <= info.limits.message_size
+            }
+            (Operation::Receive, [span]) => span.zone() == zone && !span.is_frozen(),
+            _ => false,
+        };
+        if is_plain { Ok(()) } else { self.check_fully(info, zone, max_segments) }
+    }
+
+    fn check_fully(&self, info: &Info, zone: ZoneId, max_segments: usize) -> Result<()> {
         let spans = self.buffers.spans();
         Quantity::Segments.check(spans.len(), 0, max_segments)?;
         let fills = self.operation.kind().fills();

@@ -89,7 +89,7 @@ impl Record {
     }
 
     /// Checks a post and reserves its slot. It must then go to the sequencer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&mut self, post: &Post, info: &Info) -> Result<()> {
         let side = Side::of(post);
         if !self.sequencer.accepts(side) {
@@ -126,7 +126,7 @@ impl Record {
             }
             None => None,
         };
-        work.map(|work| self.sequencer.post(work))
+        work.map(|work| self.sequencer.post(work.post))
     }
 
     #[inline]
@@ -159,7 +159,7 @@ impl Record {
                 && port.push(after, |queue, source| {
                     let wanted = !queue.has_handler();
                     if wanted {
-                        push_run(sequencer, due, queue, source, clock);
+                        push_due(sequencer, due, queue, source, clock);
                     }
                     if wanted && due == Due::Final {
                         queue.end(source, lane.upgrade().as_ref());
@@ -182,11 +182,11 @@ impl Record {
     ) -> Option<(StreamKind, Port)> {
         let due = self.held?;
         let port = self.ports[due.stream() as usize].take()?;
-        // If some other stream has become due first, the run is empty and delivery starts over.
-        while let Some((body, volume)) = self.sequencer.pop(due) {
+
+        while let Some(volume) = self.sequencer.peek_run(due) {
             match volume {
-                Volume::Suppressed => suppress(body, port.source(), after),
-                Volume::Loud | Volume::Quiet => run.push_back(body),
+                Volume::Suppressed => suppress(self.sequencer.pop(due), port.source(), after),
+                Volume::Loud | Volume::Quiet => run.push_back(self.sequencer.pop(due)),
             }
         }
         Some((due.stream(), port))
@@ -212,7 +212,22 @@ impl Record {
     }
 }
 
-#[inline]
+/// Compiles the run once for completions and once for the rest, which keeps the first lean.
+#[inline(always)]
+fn push_due(
+    sequencer: &mut Sequencer,
+    due: Due,
+    queue: &mut Pusher<'_>,
+    source: &Source,
+    clock: &mut u64,
+) {
+    match due {
+        Due::Completion(side) => push_run(sequencer, Due::Completion(side), queue, source, clock),
+        notice => push_run(sequencer, notice, queue, source, clock),
+    }
+}
+
+#[inline(always)]
 fn push_run(
     sequencer: &mut Sequencer,
     due: Due,
@@ -221,16 +236,18 @@ fn push_run(
     clock: &mut u64,
 ) {
     queue.synchronise(*clock);
-    while let Some((body, volume)) = sequencer.pop(due) {
+    while let Some(volume) = sequencer.peek_run(due) {
         match volume {
-            Volume::Suppressed => suppress(body, source, queue.after),
-            Volume::Loud | Volume::Quiet => queue.push(body, volume == Volume::Quiet),
+            Volume::Suppressed => suppress(sequencer.pop(due), source, queue.after),
+            Volume::Loud | Volume::Quiet => {
+                queue.push(volume == Volume::Quiet, || sequencer.pop(due))
+            }
         }
     }
     *clock = queue.synchronise(0);
 }
 
-#[inline]
+#[inline(always)]
 fn suppress(body: Body, source: &Source, after: &mut Aftermath) {
     if let Body::Completion(done) = body {
         source.count_bypassed();

@@ -6,11 +6,10 @@
 
 use std::collections::VecDeque;
 
-use super::work_queue::{WorkQueue, is_success};
+use super::work_queue::WorkQueue;
 use crate::{
     AsyncKind, Change, Disconnect, Error, Fault, Flags, OperationKind, Post, State, Status,
     StreamKind,
-    completion::Done,
     dispatch::{Body, Tallies},
     event::Notice,
     provider::{End, Ticket, Verdict, Work},
@@ -138,9 +137,9 @@ impl Sequencer {
         !self.stopped && (side == Side::Receives || self.closing.is_none())
     }
 
-    #[inline]
-    pub(crate) fn post(&mut self, work: Work) {
-        self.queues[Side::of(&work.post) as usize].push(work);
+    #[inline(always)]
+    pub(crate) fn post(&mut self, post: Post) {
+        self.queues[Side::of(&post) as usize].push(post);
     }
 
     /// Returns the disconnect that the driver must be told of, if any.
@@ -196,33 +195,34 @@ impl Sequencer {
         self.queues[Side::Requests as usize].unfinished()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, side: Side, ticket: Ticket, verdict: Verdict) {
-        let queue = &mut self.queues[side as usize];
-        match queue.get(ticket) {
-            Some(work) if fits(verdict, work) => queue.complete(ticket, verdict),
-            Some(_) => return self.blame("a completion does not fit its post"),
-            None => return self.blame("a post was completed twice, or before it was taken"),
+        match self.queues[side as usize].complete(ticket, verdict) {
+            Ok(Status::Success) if self.established => {}
+            news => self.learn(side, ticket, news),
         }
-        match verdict {
-            Verdict::Failed(fault, _) => {
+    }
+
+    /// Draws the consequences of a completion for the whole connection.
+    #[cold]
+    fn learn(&mut self, side: Side, ticket: Ticket, news: Result<Status, &'static str>) {
+        match news {
+            Ok(Status::Success) if self.role == Some(Role::Accepting) => self.establish(&[]),
+            // The connecting side waits for the provider's word, which has the private data.
+            Ok(Status::Success) => {}
+            Ok(Status::Failed(fault)) => {
                 self.stopped = true;
                 // After an abort, failures are its consequence and not news.
                 if !matches!(self.ending.as_deref(), Some(Ending::Aborted)) {
                     self.failure.get_or_insert((side, ticket, fault));
                 }
             }
-            Verdict::Flushed => self.stopped = true,
-            // The connecting side waits for the provider's word, which has the private data.
-            _ if !self.established && self.role == Some(Role::Accepting) => self.establish(&[]),
-            _ => {}
+            Ok(Status::Flushed) => self.stopped = true,
+            Err(breach) => {
+                self.wants_abort = true;
+                self.end(End::Broken(Error::Provider(breach)));
+            }
         }
-    }
-
-    #[cold]
-    fn blame(&mut self, fault: &'static str) {
-        self.wants_abort = true;
-        self.end(End::Broken(Error::Provider(fault)));
     }
 
     pub(crate) fn establish(&mut self, private_data: &[u8]) {
@@ -248,14 +248,14 @@ impl Sequencer {
             return;
         }
         self.stopped = true;
-        if self.queues.iter().any(|queue| queue.front_verdict().is_some_and(is_success)) {
+        if self.queues.iter().any(|queue| queue.front_status() == Some(Status::Success)) {
             self.establish(&[]);
         }
         // A failed attempt has only flushes.
         let failure = self.failure.filter(|_| self.established);
         for side in [Side::Requests, Side::Receives] {
             let ticket = failure.filter(|failure| failure.0 == side).map(|failure| failure.1);
-            self.queues[side as usize].conclude(ticket);
+            self.queues[side as usize].flush(ticket);
         }
     }
 
@@ -272,35 +272,15 @@ impl Sequencer {
     }
 }
 
-/// Whether `verdict` is a possible end for `work`.
-#[inline]
-fn fits(verdict: Verdict, work: &Work) -> bool {
-    let kind = work.operation().kind();
-    match verdict {
-        Verdict::Done => kind != OperationKind::Receive && !kind.is_atomic(),
-        Verdict::Fetched(_) => kind.is_atomic(),
-        Verdict::Received { len, .. } => {
-            kind == OperationKind::Receive && len as usize <= work.size()
-        }
-        Verdict::Notified { .. } => kind == OperationKind::Receive,
-        Verdict::Failed(..) | Verdict::Flushed => true,
-    }
-}
-
 /// The events that come out.
 impl Sequencer {
     /// Where the next event comes from, if one is ready.
-    #[inline]
+    #[inline(always)]
     pub(super) fn due(&self) -> Option<Due> {
-        let front = |wanted: fn(Verdict) -> bool| {
-            let at_front =
-                |side: &Side| self.queues[*side as usize].front_verdict().is_some_and(wanted);
-            [Side::Requests, Side::Receives].into_iter().find(at_front).map(Due::Completion)
-        };
         if self.greeting.is_some() {
             return Some(Due::Established);
         }
-        if let Some(success) = front(is_success).filter(|_| self.established) {
+        if let Some(success) = self.front_that(|it| it == Status::Success && self.established) {
             return Some(success);
         }
         if !self.errors.is_empty() && (self.established || self.drained) {
@@ -309,28 +289,52 @@ impl Sequencer {
         if !self.drained || self.finished {
             return None;
         }
-        front(|verdict| verdict != Verdict::Flushed)
-            .or_else(|| front(|_| true))
-            .or(Some(Due::Final))
+        let failure = self.front_that(|status| status != Status::Flushed);
+        failure.or_else(|| self.front_that(|_| true)).or(Some(Due::Final))
     }
 
-    /// Takes the next event if it comes from `from`.
-    #[inline]
-    pub(super) fn pop(&mut self, from: Due) -> Option<(Body, Volume)> {
-        let body = match self.due().filter(|&due| due == from)? {
+    #[inline(always)]
+    fn front_that(&self, wanted: impl Fn(Status) -> bool) -> Option<Due> {
+        let at_front = |side: Side| self.queues[side as usize].front_status().is_some_and(&wanted);
+        [Side::Requests, Side::Receives]
+            .into_iter()
+            .find(|&side| at_front(side))
+            .map(Due::Completion)
+    }
+
+    /// The volume of the next event, if the run of events that `due` began goes on.
+    #[inline(always)]
+    pub(super) fn peek_run(&self, due: Due) -> Option<Volume> {
+        if let Due::Completion(side) = due
+            && let Some(work) = self.queues[side as usize].front()
+            && work.status == Some(Status::Success)
+        {
+            return Some(match work.flags() {
+                flags if flags.contains(Flags::SUPPRESS) => Volume::Suppressed,
+                flags if flags.contains(Flags::UNSIGNALLED) => Volume::Quiet,
+                _ if self.solicited_only && work.unsolicited => Volume::Quiet,
+                _ => Volume::Loud,
+            });
+        }
+        let may_follow = self.drained || !matches!(due, Due::Completion(_));
+        (may_follow && self.due() == Some(due)).then_some(Volume::Loud)
+    }
+
+    /// Takes the event that [`peek_run`](Self::peek_run) has just seen.
+    #[inline(always)]
+    pub(super) fn pop(&mut self, due: Due) -> Body {
+        let body = match due {
             Due::Completion(side) => {
-                let work = self.queues[side as usize].pop()?;
-                let (done, volume) = conclude(work, self.solicited_only);
-                return Some((Body::Completion(done), volume));
+                self.queues[side as usize].pop().map(|work| Body::Completion(work.into_done()))
             }
-            Due::Established => Body::Connection(self.greeting.take()?),
-            Due::Async => self.errors.pop_front()?,
+            Due::Established => self.greeting.take().map(Body::Connection),
+            Due::Async => self.errors.pop_front(),
             Due::Final => {
                 self.finished = true;
-                Body::Connection(Box::new(self.farewell()))
+                Some(Body::Connection(Box::new(self.farewell())))
             }
         };
-        Some((body, Volume::Loud))
+        body.unwrap_or_else(|| unreachable!("no event is due"))
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -365,34 +369,4 @@ impl Sequencer {
         let otherwise = if self.established { Change::Broken } else { Change::AcceptFailed };
         notice(if attempt { as_attempt } else { otherwise }, Some(cause))
     }
-}
-
-/// Turns finished work into its completion, and cuts a destination to what landed in it.
-#[inline]
-fn conclude(Work { post, verdict }: Work, solicited_only: bool) -> (Done, Volume) {
-    let Post { operation, mut buffers, cookie, flags, .. } = post;
-    let (kind, size) = (operation.kind(), buffers.len());
-    let (status, value, landed, solicited) = match verdict.unwrap_or(Verdict::Flushed) {
-        Verdict::Done => (Status::Success, size as u64, size, true),
-        Verdict::Fetched(value) => (Status::Success, value, 0, true),
-        Verdict::Received { len, solicited } => {
-            (Status::Success, len.into(), len as usize, solicited)
-        }
-        Verdict::Notified { len, immediate, solicited } => {
-            (Status::Success, u64::from(immediate) << 32 | u64::from(len), 0, solicited)
-        }
-        Verdict::Failed(fault, code) => (Status::Failed(fault), code.into(), 0, true),
-        Verdict::Flushed => (Status::Flushed, 0, 0, true),
-    };
-    if kind.fills() {
-        buffers.fill_to(landed);
-    }
-    let volume = match status {
-        Status::Success if flags.contains(Flags::SUPPRESS) => Volume::Suppressed,
-        Status::Success if flags.contains(Flags::UNSIGNALLED) => Volume::Quiet,
-        Status::Success if solicited_only && !solicited => Volume::Quiet,
-        _ => Volume::Loud,
-    };
-    let has_immediate = matches!(verdict, Some(Verdict::Notified { .. }));
-    (Done { buffers, cookie, value, kind, status, has_immediate }, volume)
 }

@@ -6,7 +6,7 @@ use super::sequencer::{Role, Sequencer, Side, Volume};
 use crate::{
     AsyncKind, Buffers, Change, Disconnect, Error, Fault, Flags, Post, Status,
     dispatch::Body,
-    provider::{End, Ticket, Verdict, Work},
+    provider::{End, Ticket, Verdict},
 };
 
 const SIDES: [Side; 2] = [Side::Requests, Side::Receives];
@@ -82,7 +82,7 @@ impl Run {
                 let new = if side == Side::Requests { Post::send } else { Post::receive };
                 let posts = &mut self.posts[side as usize];
                 let post = new(Buffers::new()).cookie(posts.len() as u64).flags(flags);
-                self.sequencer.post(Work::new(post));
+                self.sequencer.post(post);
                 posts.push((flags, None));
             }
             Step::Take(side) => {
@@ -105,10 +105,9 @@ impl Run {
             Step::End(end) => self.sequencer.end(end),
             Step::Disconnect(how) => _ = self.sequencer.disconnect(how),
             Step::Deliver => {
-                while let Some((body, volume)) =
-                    self.sequencer.due().and_then(|due| self.sequencer.pop(due))
-                {
-                    self.seen.push(match body {
+                while let Some(due) = self.sequencer.due() {
+                    let volume = self.sequencer.peek_run(due).unwrap();
+                    self.seen.push(match self.sequencer.pop(due) {
                         Body::Connection(notice) => Seen::Change(notice.change),
                         Body::Completion(done) => Seen::Completion {
                             side: usize::from(done.kind.fills()),

@@ -2,7 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::provider::{Ticket, Verdict, Work};
+use crate::{
+    Post, Status,
+    provider::{Ticket, Verdict, Work},
+};
 
 /// Front to back: posts that the provider has taken, then posts that it has not.
 #[derive(Default)]
@@ -11,14 +14,14 @@ pub(super) struct WorkQueue {
     /// The ticket of the front.
     first: u32,
     taken: usize,
-    /// How many have no verdict.
+    /// How many have no status.
     unfinished: usize,
 }
 
 impl WorkQueue {
-    #[inline]
-    pub(super) fn push(&mut self, work: Work) {
-        self.works.push_back(work);
+    #[inline(always)]
+    pub(super) fn push(&mut self, post: Post) {
+        self.works.push_back_mut(Work::new(post)).post.open_destination();
         self.unfinished += 1;
     }
 
@@ -40,19 +43,26 @@ impl WorkQueue {
         ticket.0.wrapping_sub(self.first) as usize
     }
 
-    /// Work that is taken and has no verdict.
+    /// Work that is taken and unfinished.
     #[inline]
     pub(super) fn get(&self, ticket: Ticket) -> Option<&Work> {
         let index = self.index(ticket);
-        self.works.get(index).filter(|work| index < self.taken && work.verdict.is_none())
+        self.works.get(index).filter(|work| index < self.taken && work.status.is_none())
     }
 
-    /// Gives a verdict to work that [`get`](Self::get) returns.
-    #[inline]
-    pub(super) fn complete(&mut self, ticket: Ticket, verdict: Verdict) {
+    /// Finishes work, or says what is wrong with the provider's report.
+    #[inline(always)]
+    pub(super) fn complete(
+        &mut self,
+        ticket: Ticket,
+        verdict: Verdict,
+    ) -> Result<Status, &'static str> {
+        self.get(ticket).ok_or("a post was completed twice, or before it was taken")?;
         let index = self.index(ticket);
-        self.works[index].verdict = Some(verdict);
+        let status =
+            self.works[index].conclude(verdict).ok_or("a completion does not fit its post")?;
         self.unfinished -= 1;
+        Ok(status)
     }
 
     #[inline]
@@ -61,32 +71,31 @@ impl WorkQueue {
     }
 
     #[inline]
-    pub(super) fn front_verdict(&self) -> Option<Verdict> {
-        self.works.front()?.verdict
+    pub(super) fn front(&self) -> Option<&Work> {
+        self.works.front()
     }
 
-    /// Removes the front, which has a verdict.
     #[inline]
+    pub(super) fn front_status(&self) -> Option<Status> {
+        self.front()?.status
+    }
+
+    /// Removes the front, which is finished.
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Work> {
-        let work = self.works.pop_front()?;
         self.first = self.first.wrapping_add(1);
         self.taken -= 1;
-        Some(work)
+        self.works.pop_front()
     }
 
-    /// Gives every post its last verdict: the successes at the front stay, `failure` stays if it
+    /// Gives every post its last status: the successes at the front stay, `failure` stays if it
     /// comes straight after them, and all the rest are flushed.
-    pub(super) fn conclude(&mut self, failure: Option<Ticket>) {
-        let succeeded = |work: &&Work| work.verdict.is_some_and(is_success);
-        let successes = self.works.iter().take_while(succeeded).count();
+    pub(super) fn flush(&mut self, failure: Option<Ticket>) {
+        let successes =
+            self.works.iter().take_while(|work| work.status == Some(Status::Success)).count();
         let fails_next = failure.is_some_and(|ticket| self.index(ticket) == successes);
         let flushed = self.works.iter_mut().skip(successes + usize::from(fails_next));
-        flushed.for_each(|work| work.verdict = Some(Verdict::Flushed));
+        flushed.for_each(|work| _ = work.conclude(Verdict::Flushed));
         (self.taken, self.unfinished) = (self.works.len(), 0);
     }
-}
-
-#[inline]
-pub(super) fn is_success(verdict: Verdict) -> bool {
-    !matches!(verdict, Verdict::Failed(..) | Verdict::Flushed)
 }

@@ -391,7 +391,7 @@ impl Pusher<'_> {
                 return Err(Refusal::Full(capacity as u32));
             }
         }
-        values[..count].iter().for_each(|&value| self.append(false, || Body::Software(value)));
+        values[..count].iter().for_each(|&value| self.push(false, || Body::Software(value)));
         Ok(count)
     }
 }

@@ -216,16 +216,10 @@ impl<'a> Pusher<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, body: Body, quiet: bool) {
+    pub(crate) fn push(&mut self, quiet: bool, body: impl FnOnce() -> Body) {
         if self.tail.closed {
-            return self.discard(body);
+            return self.discard(body());
         }
-        self.append(quiet, || body);
-    }
-
-    /// Appends to a queue that is open.
-    #[inline(always)]
-    pub(super) fn append(&mut self, quiet: bool, body: impl FnOnce() -> Body) {
         let (stamp, stream) = (self.tail.clock + 1, self.stream);
         self.tail.clock = stamp;
         self.tail.push(stamp, || Entry { body: body(), stream, quiet });

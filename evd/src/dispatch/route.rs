@@ -185,7 +185,7 @@ impl Port {
 
     /// Queues an event whose order matters only within its own stream.
     pub(crate) fn push_one(&mut self, body: Body, after: &mut Aftermath) {
-        self.push(after, |pusher, _| pusher.push(body, false));
+        self.push(after, |pusher, _| pusher.push(false, || body));
     }
 
     /// Whether the stream's events go to a handler, without taking a lock. It may be out of date.

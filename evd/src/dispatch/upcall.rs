@@ -294,6 +294,6 @@ impl super::Pusher<'_> {
     /// Queues an event that was meant for a handler, ahead of any later upcall.
     pub(crate) fn push_unhandled(&mut self, body: Body) {
         self.queue.gate.note_backlog();
-        self.push(body, false);
+        self.push(false, || body);
     }
 }

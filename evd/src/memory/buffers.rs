@@ -131,10 +131,13 @@ impl Buffers {
     pub(crate) fn fill_to(&mut self, mut len: usize) {
         match &mut self.0 {
             Repr::One(span) => span.resize(len),
-            Repr::List(list) => list.iter_mut().flat_map(|list| list.iter_mut()).for_each(|span| {
-                span.resize(len);
-                len -= span.len();
-            }),
+            Repr::List(None) => {}
+            Repr::List(Some(list)) => {
+                for span in list.iter_mut() {
+                    span.resize(len);
+                    len -= span.len();
+                }
+            }
         }
     }
 }

@@ -86,13 +86,13 @@ impl Connection<'_> {
     }
 
     /// Ends a request. Its memory must not be touched again.
-    #[inline]
+    #[inline(always)]
     pub fn complete_request(&mut self, ticket: Ticket, verdict: Verdict) {
         self.record.sequencer.complete(Side::Requests, ticket, verdict);
     }
 
     /// Ends a receive. Its memory must not be touched again.
-    #[inline]
+    #[inline(always)]
     pub fn complete_receive(&mut self, ticket: Ticket, verdict: Verdict) {
         self.record.sequencer.complete(Side::Receives, ticket, verdict);
     }

@@ -1,7 +1,7 @@
 //! A post, as its provider sees it.
 
 use super::Operation;
-use crate::{Fault, Flags, Post};
+use crate::{Fault, Flags, OperationKind, Post, Status, completion::Done};
 
 /// Names a post within its queue. Tickets count up in post order, and wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,7 +19,13 @@ impl Ticket {
 #[derive(Debug)]
 pub struct Work {
     pub(crate) post: Post,
-    pub(crate) verdict: Option<Verdict>,
+    /// How it ended, once it has.
+    pub(crate) status: Option<Status>,
+    has_immediate: bool,
+    /// A message whose sender did not mark it [`Flags::SOLICITED`].
+    pub(crate) unsolicited: bool,
+    /// As [`Done::value`].
+    value: u64,
 }
 
 /// One segment of a [`Work`]. See [`Provider`](super::Provider) for when it may be touched.
@@ -35,10 +41,45 @@ pub struct Extent {
 }
 
 impl Work {
-    #[inline]
-    pub(crate) fn new(mut post: Post) -> Self {
-        post.open_destination();
-        Self { post, verdict: None }
+    #[inline(always)]
+    pub(crate) fn new(post: Post) -> Self {
+        Self { post, status: None, has_immediate: false, unsolicited: false, value: 0 }
+    }
+
+    /// Records how it ended, and cuts a destination to what landed in it. Returns `None`, with no
+    /// change, if `verdict` is not a possible end for this work.
+    #[inline(always)]
+    pub(crate) fn conclude(&mut self, verdict: Verdict) -> Option<Status> {
+        let (kind, size) = (self.operation().kind(), self.size());
+        let receives = kind == OperationKind::Receive;
+        let (status, value, landed) = match verdict {
+            Verdict::Done if !receives && !kind.is_atomic() => (Status::Success, size as u64, size),
+            Verdict::Fetched(value) if kind.is_atomic() => (Status::Success, value, 0),
+            Verdict::Received { len, solicited } if receives && len as usize <= size => {
+                self.unsolicited = !solicited;
+                (Status::Success, len.into(), len as usize)
+            }
+            Verdict::Notified { len, immediate, solicited } if receives => {
+                self.unsolicited = !solicited;
+                (Status::Success, u64::from(immediate) << 32 | u64::from(len), 0)
+            }
+            Verdict::Failed(fault, code) => (Status::Failed(fault), code.into(), 0),
+            Verdict::Flushed => (Status::Flushed, 0, 0),
+            _ => return None,
+        };
+        if landed != size && kind.fills() {
+            self.post.buffers.fill_to(landed);
+        }
+        self.has_immediate = matches!(verdict, Verdict::Notified { .. });
+        (self.status, self.value) = (Some(status), value);
+        self.status
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_done(self) -> Done {
+        let Self { post: Post { operation, buffers, cookie, .. }, value, has_immediate, .. } = self;
+        let status = self.status.unwrap_or(Status::Flushed);
+        Done { buffers, cookie, value, kind: operation.kind(), status, has_immediate }
     }
 
     /// What to do.
