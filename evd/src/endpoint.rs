@@ -232,7 +232,9 @@ impl Endpoint {
                 .iter()
                 .try_for_each(|post| record.admit(post, info).inspect(|()| admitted += 1));
             if admitted > 0 {
-                posts.drain(..admitted).for_each(|post| record.sequencer.post(post));
+                for post in posts.drain(..admitted) {
+                    record.sequencer.post(post);
+                }
                 context.ring(driver, self.key);
             }
             result

@@ -140,6 +140,7 @@ impl Post {
     }
 
     /// Takes the buffers back.
+    #[inline]
     pub fn into_buffers(self) -> Buffers {
         self.buffers
     }
@@ -199,7 +200,7 @@ impl Post {
     }
 
     /// Sets the length of a destination to the bytes that may land in it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open_destination(&mut self) {
         match self.operation {
             Operation::Receive => self.buffers.fill_to(i32::MAX as usize + 1),

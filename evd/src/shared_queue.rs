@@ -132,8 +132,8 @@ impl SharedQueue {
         if let Err(error) = admitted {
             return Err(Refused::new(error, post.into_buffers()));
         }
-        let (slot, mut work) = (state.posted.vacant_key(), Work::new(post));
-        work.post.open_destination();
+        let (slot, mut work) = (state.posted.vacant_key(), Work::vacant());
+        work.fill(post);
         match self.core.device.as_ref().map(|device| device.post(slot as u32, &work)) {
             Some(Err(error)) => return Err(Refused::new(error, work.post.into_buffers())),
             Some(Ok(())) => {}

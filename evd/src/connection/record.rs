@@ -239,9 +239,11 @@ fn push_run(
     while let Some(volume) = sequencer.peek_run(due) {
         match volume {
             Volume::Suppressed => suppress(sequencer.pop(due), source, queue.after),
-            Volume::Loud | Volume::Quiet => {
-                queue.push(volume == Volume::Quiet, || sequencer.pop(due))
-            }
+            Volume::Loud | Volume::Quiet => queue.push(
+                volume == Volume::Quiet,
+                #[inline(always)]
+                || sequencer.pop(due),
+            ),
         }
     }
     *clock = queue.synchronise(0);

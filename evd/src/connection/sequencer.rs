@@ -139,7 +139,7 @@ impl Sequencer {
 
     #[inline(always)]
     pub(crate) fn post(&mut self, post: Post) {
-        self.queues[Side::of(&post) as usize].push(post);
+        self.queues[Side::of(&post) as usize].append().fill(post);
     }
 
     /// Returns the disconnect that the driver must be told of, if any.
@@ -323,18 +323,23 @@ impl Sequencer {
     /// Takes the event that [`peek_run`](Self::peek_run) has just seen.
     #[inline(always)]
     pub(super) fn pop(&mut self, due: Due) -> Body {
+        match due {
+            Due::Completion(side) => Body::Completion(self.queues[side as usize].pop()),
+            notice => self.pop_notice(notice),
+        }
+    }
+
+    fn pop_notice(&mut self, due: Due) -> Body {
         let body = match due {
-            Due::Completion(side) => {
-                self.queues[side as usize].pop().map(|work| Body::Completion(work.into_done()))
-            }
             Due::Established => self.greeting.take().map(Body::Connection),
             Due::Async => self.errors.pop_front(),
+            Due::Completion(_) => None,
             Due::Final => {
                 self.finished = true;
                 Some(Body::Connection(Box::new(self.farewell())))
             }
         };
-        body.unwrap_or_else(|| unreachable!("no event is due"))
+        body.unwrap_or_else(|| unreachable!("no such event is due"))
     }
 
     pub(super) fn is_finished(&self) -> bool {

@@ -1,53 +1,79 @@
 //! Posts of one direction, from when they are accepted until their completions are delivered.
 
-use std::collections::VecDeque;
+use std::mem;
 
 use crate::{
-    Post, Status,
+    Status,
+    completion::Done,
     provider::{Ticket, Verdict, Work},
 };
 
-/// Front to back: posts that the provider has taken, then posts that it has not.
+/// A ring that tickets index. It grows to what is used, so an idle connection stays small.
+///
+/// Tickets from `first` up to `taken` are with the provider or finished, and those up to `posted`
+/// wait to be taken.
 #[derive(Default)]
 pub(super) struct WorkQueue {
-    works: VecDeque<Work>,
-    /// The ticket of the front.
+    /// Empty, or a power of two.
+    slots: Box<[Work]>,
     first: u32,
-    taken: usize,
+    taken: u32,
+    posted: u32,
     /// How many have no status.
-    unfinished: usize,
+    unfinished: u32,
 }
 
 impl WorkQueue {
     #[inline(always)]
-    pub(super) fn push(&mut self, post: Post) {
-        self.works.push_back_mut(Work::new(post)).post.open_destination();
-        self.unfinished += 1;
+    fn slot(&self, ticket: u32) -> &Work {
+        &self.slots[ticket as usize & (self.slots.len() - 1)]
+    }
+
+    #[inline(always)]
+    fn slot_mut(&mut self, ticket: u32) -> &mut Work {
+        &mut self.slots[ticket as usize & (self.slots.len() - 1)]
+    }
+
+    fn tickets(&self) -> impl Iterator<Item = u32> + use<> {
+        let first = self.first;
+        (0..self.posted.wrapping_sub(first)).map(move |offset| first.wrapping_add(offset))
+    }
+
+    /// Returns the slot for a new post, which the caller must [`fill`](Work::fill).
+    #[inline(always)]
+    pub(super) fn append(&mut self) -> &mut Work {
+        let ticket = self.posted;
+        if ticket.wrapping_sub(self.first) as usize == self.slots.len() {
+            self.grow();
+        }
+        (self.posted, self.unfinished) = (ticket.wrapping_add(1), self.unfinished + 1);
+        self.slot_mut(ticket)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let slots = (0..(2 * self.slots.len()).max(2)).map(|_| Work::vacant()).collect();
+        let mut old = Self { slots: mem::replace(&mut self.slots, slots), ..Self::default() };
+        self.tickets().for_each(|ticket| mem::swap(self.slot_mut(ticket), old.slot_mut(ticket)));
     }
 
     #[inline]
     pub(super) fn peek(&self) -> Option<&Work> {
-        self.works.get(self.taken)
+        (self.taken != self.posted).then(|| self.slot(self.taken))
     }
 
     #[inline]
     pub(super) fn take(&mut self) -> Option<(Ticket, &Work)> {
-        let work = self.works.get(self.taken)?;
-        let ticket = Ticket(self.first.wrapping_add(self.taken as u32));
-        self.taken += 1;
-        Some((ticket, work))
-    }
-
-    #[inline]
-    fn index(&self, ticket: Ticket) -> usize {
-        ticket.0.wrapping_sub(self.first) as usize
+        let ticket = Some(self.taken).filter(|&ticket| ticket != self.posted)?;
+        self.taken = ticket.wrapping_add(1);
+        Some((Ticket(ticket), self.slot(ticket)))
     }
 
     /// Work that is taken and unfinished.
     #[inline]
-    pub(super) fn get(&self, ticket: Ticket) -> Option<&Work> {
-        let index = self.index(ticket);
-        self.works.get(index).filter(|work| index < self.taken && work.status.is_none())
+    pub(super) fn get(&self, Ticket(ticket): Ticket) -> Option<&Work> {
+        let is_taken = ticket.wrapping_sub(self.first) < self.taken.wrapping_sub(self.first);
+        is_taken.then(|| self.slot(ticket)).filter(|work| work.status.is_none())
     }
 
     /// Finishes work, or says what is wrong with the provider's report.
@@ -58,44 +84,62 @@ impl WorkQueue {
         verdict: Verdict,
     ) -> Result<Status, &'static str> {
         self.get(ticket).ok_or("a post was completed twice, or before it was taken")?;
-        let index = self.index(ticket);
-        let status =
-            self.works[index].conclude(verdict).ok_or("a completion does not fit its post")?;
+        let status = self
+            .slot_mut(ticket.0)
+            .conclude(verdict)
+            .ok_or("a completion does not fit its post")?;
         self.unfinished -= 1;
         Ok(status)
     }
 
     #[inline]
     pub(super) fn unfinished(&self) -> usize {
-        self.unfinished
+        self.unfinished as usize
     }
 
-    #[inline]
+    /// The oldest work, if the provider has taken it.
+    #[inline(always)]
     pub(super) fn front(&self) -> Option<&Work> {
-        self.works.front()
+        (self.first != self.taken).then(|| self.slot(self.first))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn front_status(&self) -> Option<Status> {
         self.front()?.status
     }
 
     /// Removes the front, which is finished.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Option<Work> {
-        self.first = self.first.wrapping_add(1);
-        self.taken -= 1;
-        self.works.pop_front()
+    pub(super) fn pop(&mut self) -> Done {
+        let ticket = self.first;
+        self.first = ticket.wrapping_add(1);
+        self.slot_mut(ticket).vacate()
     }
 
     /// Gives every post its last status: the successes at the front stay, `failure` stays if it
     /// comes straight after them, and all the rest are flushed.
     pub(super) fn flush(&mut self, failure: Option<Ticket>) {
-        let successes =
-            self.works.iter().take_while(|work| work.status == Some(Status::Success)).count();
-        let fails_next = failure.is_some_and(|ticket| self.index(ticket) == successes);
-        let flushed = self.works.iter_mut().skip(successes + usize::from(fails_next));
-        flushed.for_each(|work| _ = work.conclude(Verdict::Flushed));
-        (self.taken, self.unfinished) = (self.works.len(), 0);
+        let mut rest = self.tickets().peekable();
+        while rest.next_if(|&ticket| self.slot(ticket).status == Some(Status::Success)).is_some() {}
+        rest.next_if(|&ticket| Some(Ticket(ticket)) == failure);
+        rest.for_each(|ticket| _ = self.slot_mut(ticket).conclude(Verdict::Flushed));
+        (self.taken, self.unfinished) = (self.posted, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Buffers, Post};
+
+    #[test]
+    fn tickets_wrap_while_the_ring_grows() {
+        let start = u32::MAX - 2;
+        let mut queue = WorkQueue { first: start, taken: start, posted: start, ..<_>::default() };
+        (0..9).for_each(|cookie| queue.append().fill(Post::send(Buffers::new()).cookie(cookie)));
+        let tickets = Vec::from_iter(std::iter::from_fn(|| queue.take().map(|taken| taken.0)));
+        tickets.iter().rev().for_each(|&ticket| _ = queue.complete(ticket, Verdict::Done).unwrap());
+        assert!((0..9).map(|_| queue.pop().cookie).eq(0..9));
+        assert!(queue.front().is_none() && queue.get(tickets[8]).is_none());
     }
 }

@@ -222,7 +222,11 @@ impl<'a> Pusher<'a> {
         }
         let (stamp, stream) = (self.tail.clock + 1, self.stream);
         self.tail.clock = stamp;
-        self.tail.push(stamp, || Entry { body: body(), stream, quiet });
+        self.tail.push(
+            stamp,
+            #[inline(always)]
+            || Entry { body: body(), stream, quiet },
+        );
         self.loud |= !quiet;
     }
 

@@ -151,7 +151,10 @@ impl<T, P, C> Tail<'_, T, P, C> {
         let slot = end.slot(position);
         // SAFETY: the ring is not full, so the head has finished with this slot, and it will not
         // look inside again before the store below.
-        slot.value.with_mut(|cell| unsafe { cell.cast::<T>().write(make()) });
+        slot.value.with_mut(
+            #[inline(always)]
+            |cell| unsafe { cell.cast::<T>().write(make()) },
+        );
         slot.word.store(stamp << 1 | lap(position, len), Release);
         end.position = position + 1;
     }

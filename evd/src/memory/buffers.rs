@@ -4,7 +4,7 @@ use std::{fmt, mem, slice};
 
 use super::{
     Buffer, Frozen,
-    span::{MAX_SPAN, Span},
+    span::{MAX_SPAN, Span, View},
 };
 
 /// The segments of one post, in order: usually a single [`Buffer`] or [`Frozen`] slice.
@@ -126,6 +126,16 @@ impl Buffers {
         }
     }
 
+    /// Drops them if that only counts down a shared slice, and otherwise gives them back.
+    #[inline(always)]
+    pub(crate) fn drop_unless_last(self) -> Option<Self> {
+        match self.0 {
+            Repr::One(span) => span.drop_unless_last().map(|span| Self(Repr::One(span))),
+            Repr::List(None) => None,
+            list => Some(Self(list)),
+        }
+    }
+
     /// Sets the lengths so that the segments hold `len` bytes, or all they can, front first.
     #[inline]
     pub(crate) fn fill_to(&mut self, mut len: usize) {
@@ -143,6 +153,7 @@ impl Buffers {
 }
 
 impl Default for Buffers {
+    #[inline]
     fn default() -> Self {
         Self::new()
     }
@@ -156,11 +167,19 @@ impl From<Buffer> for Buffers {
 }
 
 impl From<Frozen> for Buffers {
-    #[inline]
+    #[inline(always)]
     fn from(Frozen(view): Frozen) -> Self {
         if view.len() <= MAX_SPAN {
-            return Self(Repr::One(Span::frozen(view)));
+            Self(Repr::One(Span::frozen(view)))
+        } else {
+            Self::in_parts(view)
         }
+    }
+}
+
+impl Buffers {
+    #[cold]
+    fn in_parts(view: View) -> Self {
         // No adapter takes this much in one post, but the refusal must give every byte back.
         let part = |offset| Frozen(view.clone().narrow(offset, MAX_SPAN));
         (0..view.len()).step_by(MAX_SPAN).map(part).collect()

@@ -284,6 +284,17 @@ impl Span {
         span
     }
 
+    /// Drops the span unless that would return its chunk, which may run a consumer's code.
+    #[inline(always)]
+    pub(super) fn drop_unless_last(self) -> Option<Self> {
+        let holds = &self.hold.chunk().holds;
+        if holds.try_update(Release, Relaxed, |holds| (holds > 1).then(|| holds - 1)).is_err() {
+            return Some(self);
+        }
+        std::mem::forget(self);
+        None
+    }
+
     /// Gives up writing, and the capacity beyond the length.
     #[inline]
     pub(super) fn into_view(self) -> View {

@@ -34,9 +34,11 @@ impl Aftermath {
         self.0.push(deferred);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(&mut self, buffers: Buffers) {
-        self.push(Deferred::Release(buffers));
+        if let Some(last) = buffers.drop_unless_last() {
+            self.push(Deferred::Release(last));
+        }
     }
 
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {

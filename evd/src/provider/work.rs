@@ -1,7 +1,9 @@
 //! A post, as its provider sees it.
 
+use std::mem;
+
 use super::Operation;
-use crate::{Fault, Flags, OperationKind, Post, Status, completion::Done};
+use crate::{Buffers, Fault, Flags, OperationKind, Post, Status, completion::Done};
 
 /// Names a post within its queue. Tickets count up in post order, and wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,9 +43,19 @@ pub struct Extent {
 }
 
 impl Work {
-    #[inline(always)]
-    pub(crate) fn new(post: Post) -> Self {
+    /// A slot that holds nothing.
+    pub(crate) fn vacant() -> Self {
+        let post = Post::send(Buffers::new());
         Self { post, status: None, has_immediate: false, unsolicited: false, value: 0 }
+    }
+
+    /// Puts a post into a vacant slot.
+    #[inline(always)]
+    pub(crate) fn fill(&mut self, post: Post) {
+        // What was there owns nothing, and not dropping it lets the post move without a detour.
+        mem::forget(mem::replace(&mut self.post, post));
+        (self.status, self.unsolicited) = (None, false);
+        self.post.open_destination();
     }
 
     /// Records how it ended, and cuts a destination to what landed in it. Returns `None`, with no
@@ -75,11 +87,17 @@ impl Work {
         self.status
     }
 
+    /// Takes finished work out, and leaves the slot vacant.
     #[inline(always)]
-    pub(crate) fn into_done(self) -> Done {
-        let Self { post: Post { operation, buffers, cookie, .. }, value, has_immediate, .. } = self;
-        let status = self.status.unwrap_or(Status::Flushed);
-        Done { buffers, cookie, value, kind: operation.kind(), status, has_immediate }
+    pub(crate) fn vacate(&mut self) -> Done {
+        Done {
+            buffers: mem::take(&mut self.post.buffers),
+            cookie: self.post.cookie,
+            value: self.value,
+            kind: self.operation().kind(),
+            status: self.status.unwrap_or(Status::Flushed),
+            has_immediate: self.has_immediate,
+        }
     }
 
     /// What to do.

@@ -64,7 +64,7 @@ impl<T> UnsafeCell<T> {
         Self(value.into())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
         access(self.0.get())
     }
