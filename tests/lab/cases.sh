@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the labs `ats` and `arp` share: building, and checking what a command prints.
+# What the labs share: building, and checking what a command prints.
 
 passed=0 failed=0
 

@@ -22,6 +22,8 @@
 
 mod driver;
 mod engine;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod link;
 mod memory;
 mod provider;

@@ -36,7 +36,7 @@ const SLICE: usize = 32 * 1024;
 const END: u32 = u32::MAX;
 
 /// The size of the memory that two rings share.
-pub(super) const SHARED_LEN: usize = size_of::<[Shared; 2]>();
+pub(crate) const SHARED_LEN: usize = size_of::<[Shared; 2]>();
 
 /// One direction. Any bits are valid, and all zeroes is an empty ring.
 #[repr(C, align(4096))]
