@@ -291,6 +291,8 @@ pub fn frames(input: &[u8]) {
     run(usize::MAX, 100);
     drop(endpoint);
     run(0, usize::MAX);
+    // No stream is left to tie the lane to the EVD.
+    adapter.lane().poll();
 
     assert_eq!((completions, finals), (posts, 1));
     assert!(readable.revoke() == [0; 256] && revoked.is_none_or(|(then, now)| then == now.0));
