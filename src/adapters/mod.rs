@@ -2,6 +2,7 @@
 
 mod shm;
 mod tcp;
+mod verbs;
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ struct Kind {
     list: fn() -> Result<Vec<Listing>>,
 }
 
-const KINDS: &[Kind] = &[tcp::KIND, shm::KIND];
+const KINDS: &[Kind] = &[tcp::KIND, shm::KIND, verbs::KIND];
 
 /// Opens an adapter with the default [`Options`].
 ///

@@ -1,0 +1,3 @@
+//! The current bindgen, under the version that rdma-sys asks for.
+
+pub use current::*;

@@ -1,0 +1,211 @@
+//! What the lanes of one adapter share: the open device, its limits, and its async events.
+
+use std::{
+    fs, io,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc},
+    task::Waker,
+};
+
+use dapl_ats::Route;
+use dapl_evd::{Address, AsyncKind, Capabilities, Error, Info, Limits, Result, provider::Context};
+use rustix::{fs::Access, io::Errno};
+use slab::Slab;
+
+use crate::{
+    codes::{self, Alert},
+    ffi::{self, Attributes, Tag, cm},
+    inventory,
+};
+
+/// More segments would widen every slot of a shared receive queue, for little gain.
+const MOST_SEGMENTS: usize = 16;
+/// rdma_cm has a byte for it, and gives 255 a meaning of its own.
+const MOST_READS: usize = 254;
+/// rdma_cm has a byte for the length, and some cards count MPA's four bytes of options in 256.
+const IWARP_PRIVATE_DATA: usize = 252;
+
+pub(crate) struct Device {
+    pub(crate) context: Arc<ffi::Context>,
+    pub(crate) info: Info,
+    pub(crate) is_iwarp: bool,
+    /// The most entries in a completion queue.
+    pub(crate) completions: usize,
+    port: u8,
+    lanes: Mutex<Slab<Mailbox>>,
+    failure: OnceLock<Error>,
+}
+
+/// News for a lane that its descriptor does not show.
+pub(crate) enum Mail {
+    /// An async event about a queue pair, which may be another lane's.
+    Alert(Tag, u32),
+    /// An event that was read when it could not be acted on.
+    Deferred(cm::Event),
+    Resolved(Tag, dapl_ats::Result<Route>),
+    DialFailed(Tag, io::Error),
+    DeviceFailed,
+}
+
+/// Reaches a lane from any thread.
+#[derive(Clone)]
+pub(crate) struct Mailbox(pub(crate) mpsc::Sender<Mail>, pub(crate) Waker);
+
+impl Mailbox {
+    pub(crate) fn send(&self, mail: Mail) {
+        if self.0.send(mail).is_ok() {
+            self.1.wake_by_ref();
+        }
+    }
+}
+
+impl Device {
+    pub(crate) fn open(name: &str) -> Result<Self> {
+        let choice = inventory::choose(&inventory::ports()?, name)?;
+        let explain = |error| explain(&choice.device, choice.address, error);
+        // The connection manager picks the device for an address, and queue pairs must be on it.
+        let channel = cm::Channel::new().map_err(explain)?;
+        let id =
+            cm::Id::bind(&channel, Tag::fresh(), choice.address.with_port(0)).map_err(explain)?;
+        let (context, port) = (ffi::Context::open(&id).map_err(explain)?, id.device_port());
+        if choice.by_device && context.name() != choice.device {
+            let (address, other, asked) = (choice.address, context.name(), &choice.device);
+            return Err(trouble(format!(
+                "the kernel gives {address} to {other}, not {asked}: keep one device on its interface"
+            )));
+        }
+        let attributes = context.attributes(port).map_err(explain)?;
+        let mut info = Info::new(format!("verbs:{}", choice.name), choice.address);
+        (info.limits, info.capabilities) = (limits(&attributes), capabilities(&attributes));
+        let Attributes { is_iwarp, completions, .. } = attributes;
+        let (lanes, failure) = Default::default();
+        Ok(Self { context, info, is_iwarp, completions, port, lanes, failure })
+    }
+
+    /// An id at the adapter's address. The kernel looks the address up anew each time.
+    pub(crate) fn bind(&self, channel: &Arc<cm::Channel>, tag: Tag, port: u16) -> Result<cm::Id> {
+        self.check()?;
+        let lost = || {
+            let (address, name) = (self.info.address, self.context.name());
+            trouble(format!("{address} is no longer on {name}: open the adapter again"))
+        };
+        match cm::Id::bind(channel, tag, self.info.address.with_port(port)) {
+            Ok(id) if self.context.serves(&id) => Ok(id),
+            Ok(_) => Err(lost()),
+            Err(error) => Err(match Errno::from_io_error(&error) {
+                Some(Errno::ADDRINUSE) => Error::QualifierInUse(port.into()),
+                Some(Errno::ADDRNOTAVAIL) if port == 0 && self.has_address() => {
+                    trouble("every port of the address is in use: close some connections".into())
+                }
+                Some(Errno::ADDRNOTAVAIL | Errno::NODEV) => lost(),
+                _ => Error::os("bind to the adapter's address", error),
+            }),
+        }
+    }
+
+    fn has_address(&self) -> bool {
+        let name = self.info.address.to_string();
+        inventory::ports().is_ok_and(|ports| inventory::choose(&ports, &name).is_ok())
+    }
+
+    /// Fails once the device has.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Tells the consumer once, and every lane, that the device is of no more use. Returns whether
+    /// that is news.
+    pub(crate) fn fail(&self, context: &mut Context, what: &str, code: u32) -> bool {
+        let name = self.context.name();
+        let cause = trouble(format!("the device {name} {what}: open the adapter again"));
+        let is_news = self.failure.set(cause).is_ok();
+        if is_news {
+            context.report(AsyncKind::DeviceFailed, code);
+            self.lanes().iter().for_each(|(_, lane)| lane.send(Mail::DeviceFailed));
+        }
+        is_news
+    }
+
+    /// Takes one async event and passes it on. Any lane may, since they all watch the descriptor.
+    pub(crate) fn dispatch_event(&self, context: &mut Context) -> io::Result<bool> {
+        let Some(event) = self.context.next_event()? else { return Ok(false) };
+        tracing::debug!(?event, "async event");
+        match (codes::alert(event.code), event.tag) {
+            (Alert::Noise, _) => {}
+            (_, Some(tag)) => {
+                self.lanes().iter().for_each(|(_, lane)| lane.send(Mail::Alert(tag, event.code)));
+            }
+            _ if event.port.is_some_and(|port| port != self.port) => {}
+            (Alert::Fatal(AsyncKind::DeviceFailed), _) => {
+                _ = self.fail(context, "has failed", event.code)
+            }
+            (Alert::Fatal(kind) | Alert::News(kind), _) => context.report(kind, event.code),
+            (Alert::FirstData | Alert::LastReceive, None) => {}
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn lanes(&self) -> MutexGuard<'_, Slab<Mailbox>> {
+        self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) fn trouble(message: String) -> Error {
+    Error::Device(message.into())
+}
+
+fn limits(device: &Attributes) -> Limits {
+    let (shared_depth, shared_segments) = device.shared.unwrap_or((usize::MAX, usize::MAX));
+    let mut limits = Limits::default();
+    limits.message_size = device.message_size;
+    limits.segments = device.segments.min(shared_segments).min(MOST_SEGMENTS);
+    // Both queues of an endpoint must fit in one completion queue.
+    limits.queue_depth = device.queue_depth.min(shared_depth).min(device.completions / 2);
+    limits.read_depth = device.read_depth.min(MOST_READS);
+    if device.is_iwarp {
+        [limits.connect_data, limits.accept_data, limits.reject_data] = [IWARP_PRIVATE_DATA; 3];
+    } else {
+        [limits.connect_data, limits.accept_data, limits.reject_data] = [56, 196, 148];
+        if device.read_segments > 0 {
+            limits.segments = limits.segments.min(device.read_segments);
+        }
+    }
+    limits
+}
+
+fn capabilities(device: &Attributes) -> Capabilities {
+    use Capabilities as C;
+    let mut all = C::WRITE | C::PINS_MEMORY;
+    all.set(C::READ, device.read_depth > 0);
+    all.set(C::ATOMICS, device.has_atomics && device.read_depth > 0);
+    all.set(C::SHARED_QUEUES, device.shared.is_some());
+    let infiniband = C::IMMEDIATE | C::DELIVERY | C::PADS_PRIVATE_DATA | C::WAITS_FOR_RECEIVE;
+    all.set(infiniband, !device.is_iwarp);
+    all
+}
+
+/// Finds out why a device that sysfs lists cannot be opened. librdmacm says `ENODEV` for most causes.
+fn explain(device: &str, address: Address, error: io::Error) -> Error {
+    let nodes = fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
+    let node = nodes
+        .filter(|node| inventory::read(node.path().join("ibdev")).is_some_and(|it| it == device))
+        .find_map(|node| node.file_name().into_string().ok());
+    let nodes = [(node.as_deref().unwrap_or("uverbs*"), "ib_uverbs"), ("rdma_cm", "rdma_ucm")];
+    let obstacle = nodes.iter().find_map(|(node, module)| {
+        let path = format!("/dev/infiniband/{node}");
+        Some(match rustix::fs::access(&path, Access::READ_OK | Access::WRITE_OK).err()? {
+            Errno::NOENT => format!("{path} is missing: run `modprobe {module}`, or pass it to the container"),
+            _ => format!("no permission for {path}: let this user read and write it, as rdma-core's udev rules do"),
+        })
+    });
+    let reason = match (obstacle, Errno::from_io_error(&error)) {
+        (Some(obstacle), _) => obstacle,
+        (None, Some(Errno::NODEV)) if address.ip().is_loopback() => {
+            format!("rdma_cm ties no device to {address}: use another address")
+        }
+        (None, Some(Errno::NODEV)) => {
+            "libibverbs has no driver for it: install ibverbs-providers".into()
+        }
+        _ => return Error::os("open the RDMA device", error),
+    };
+    trouble(format!("cannot open {device}: {reason}"))
+}

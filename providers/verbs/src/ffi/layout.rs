@@ -1,0 +1,71 @@
+//! Has the C compiler check every structure and constant that is not generated from the headers.
+
+use std::{
+    io::Write,
+    mem::offset_of,
+    process::{Command, Stdio},
+};
+
+use rdma_sys as sys;
+
+use super::{cm, device::RawAsyncEvent};
+
+/// The size and alignment of a structure, and the offsets of fields, as pairs of a C expression and
+/// what Rust makes of it. A field's path in C follows `=` where it differs.
+macro_rules! layout {
+    ($c:literal, $rust:ty: $($($field:ident).+ $(= $name:literal)?),+) => {
+        vec![
+            (format!("sizeof(struct {})", $c), size_of::<$rust>()),
+            (format!("_Alignof(struct {})", $c), align_of::<$rust>()),
+            $((
+                format!("offsetof(struct {}, {})", $c, [$($name,)? stringify!($($field).+)][0]),
+                offset_of!($rust, $($field).+),
+            )),+
+        ]
+    };
+}
+
+/// What the compiler has against the claims.
+fn objections(claims: &[(String, usize)]) -> String {
+    let mut source = String::from("#include <stddef.h>\n#include <rdma/rdma_cma.h>\n");
+    for (expression, value) in claims {
+        source += &format!("_Static_assert(({expression}) == {value}, \"Rust has {value}\");\n");
+    }
+    let mut compiler = Command::new("cc");
+    compiler.args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
+    let mut compiler = compiler.spawn().expect("a C compiler");
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    String::from_utf8(compiler.wait_with_output().unwrap().stderr).unwrap()
+}
+
+#[test]
+fn rust_and_the_headers_agree() {
+    let claims = [
+        layout!("ibv_wc", sys::ibv_wc: wr_id, status, opcode, vendor_err, byte_len, qp_num,
+            imm_data_invalidated_rkey_union.imm_data = "imm_data"),
+        layout!("ibv_send_wr", sys::ibv_send_wr: wr_id, next, sg_list, num_sge, opcode, send_flags,
+            imm_data_invalidated_rkey_union.imm_data = "imm_data", wr.rdma.remote_addr, wr.rdma.rkey,
+            wr.atomic.remote_addr, wr.atomic.compare_add, wr.atomic.swap, wr.atomic.rkey),
+        layout!("ibv_async_event", RawAsyncEvent: element.qp, element.port_num, event_type),
+        layout!("ibv_qp_attr", sys::ibv_qp_attr: qp_state, ah_attr, alt_ah_attr, max_rd_atomic,
+            max_dest_rd_atomic, min_rnr_timer),
+        layout!("rdma_cm_event", sys::rdma_cm_event: id, listen_id, event, status, param.conn),
+        layout!("rdma_cm_id", sys::rdma_cm_id: verbs, context, port_num,
+            route.addr.dst_addr_union = "route.addr.dst_addr"),
+        layout!("ibv_path_data", cm::PathData: flags, path),
+        vec![
+            ("RDMA_OPTION_IB".into(), cm::OPTION_IB as usize),
+            ("RDMA_OPTION_IB_PATH".into(), cm::OPTION_IB_PATH as usize),
+            (
+                "IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL".into(),
+                cm::PATH_FLAGS as usize,
+            ),
+        ],
+    ];
+    assert_eq!(objections(&claims.concat()), "");
+}
+
+#[test]
+fn a_wrong_claim_is_caught() {
+    assert!(objections(&[("sizeof(struct ibv_wc)".into(), 1)]).contains("Rust has 1"));
+}

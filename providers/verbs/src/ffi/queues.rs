@@ -1,0 +1,267 @@
+//! Completion queues, shared receive queues and queue pairs.
+
+use std::{
+    ffi::c_int,
+    io, mem,
+    os::fd::{AsFd, BorrowedFd},
+    ptr,
+    sync::Arc,
+};
+
+use rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as state};
+use smallvec::SmallVec;
+
+use super::{Chain, Completions, Context, Handle, Pd, Segment, Tag, check, cm, got, never_block};
+
+/// A completion channel: readable once an armed completion queue has news.
+pub(crate) struct Bell {
+    handle: Handle<sys::ibv_comp_channel>,
+    context: Arc<Context>,
+}
+
+impl Bell {
+    pub(crate) fn new(context: &Arc<Context>) -> io::Result<Arc<Self>> {
+        // SAFETY: the context outlives the channel, and every queue on it holds its `Arc`.
+        let handle = unsafe {
+            let channel = sys::ibv_create_comp_channel(context.0.get());
+            Handle::new(channel, |it| sys::ibv_destroy_comp_channel(it))?
+        };
+        let bell = Self { handle, context: context.clone() };
+        never_block(bell.as_fd())?;
+        Ok(Arc::new(bell))
+    }
+
+    /// Takes one notice, if there is one. Its queue is no longer armed.
+    pub(crate) fn take(&self) -> io::Result<bool> {
+        let (mut queue, mut unused) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: a queue cannot be destroyed until its notice is acknowledged.
+        unsafe {
+            let rang = got(sys::ibv_get_cq_event(self.handle.get(), &mut queue, &mut unused))?;
+            if rang {
+                sys::ibv_ack_cq_events(queue, 1);
+            }
+            Ok(rang)
+        }
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw((*self.handle.get()).fd) }
+    }
+}
+
+/// A completion queue.
+pub(crate) struct Cq {
+    handle: Handle<sys::ibv_cq>,
+    _bell: Arc<Bell>,
+}
+
+impl Cq {
+    /// A queue of at least `entries`.
+    pub(crate) fn new(bell: &Arc<Bell>, entries: usize) -> io::Result<Arc<Self>> {
+        let (context, channel) = (bell.context.0.get(), bell.handle.get());
+        // SAFETY: the channel and its context outlive the queue, and each queue pair holds its `Arc`.
+        let handle = unsafe {
+            let queue = sys::ibv_create_cq(context, entries as c_int, ptr::null_mut(), channel, 0);
+            Handle::new(queue, |it| sys::ibv_destroy_cq(it))?
+        };
+        Ok(Arc::new(Self { handle, _bell: bell.clone() }))
+    }
+
+    /// Makes the next completion ring the bell.
+    pub(crate) fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is alive.
+        check(unsafe { sys::ibv_req_notify_cq(self.handle.get(), 0) })
+    }
+
+    /// Appends a batch of completions to `out`.
+    #[inline]
+    pub(crate) fn poll(&self, out: &mut Completions) -> io::Result<()> {
+        out.0.reserve(Completions::BATCH);
+        let room = out.0.spare_capacity_mut().as_mut_ptr().cast();
+        // SAFETY: there is room for a batch, and the call says how many entries it has written.
+        unsafe {
+            let count = sys::ibv_poll_cq(self.handle.get(), Completions::BATCH as c_int, room);
+            let count =
+                usize::try_from(count).map_err(|_| io::Error::from(io::ErrorKind::Other))?;
+            out.0.set_len(out.0.len() + count);
+        }
+        Ok(())
+    }
+}
+
+/// A shared receive queue.
+pub(crate) struct Srq {
+    handle: Handle<sys::ibv_srq>,
+    depth: usize,
+    _pd: Arc<Pd>,
+}
+
+impl Srq {
+    pub(crate) fn new(pd: &Arc<Pd>, depth: usize, segments: usize) -> io::Result<Arc<Self>> {
+        let attr =
+            sys::ibv_srq_attr { max_wr: depth as u32, max_sge: segments as u32, srq_limit: 0 };
+        let mut init = sys::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
+        // SAFETY: the domain outlives the queue, and each queue pair that uses it holds its `Arc`.
+        let handle = unsafe {
+            let queue = sys::ibv_create_srq(pd.handle.get(), &mut init);
+            Handle::new(queue, |it| sys::ibv_destroy_srq(it))?
+        };
+        Ok(Arc::new(Self { handle, depth, _pd: pd.clone() }))
+    }
+
+    /// The depth that it was asked to have.
+    pub(crate) fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// # Safety
+    ///
+    /// The device may write the segments until the receive completes, or no live queue pair is left
+    /// on this queue.
+    pub(crate) unsafe fn post(
+        &self,
+        wr_id: u64,
+        segments: impl Iterator<Item = Segment>,
+    ) -> io::Result<()> {
+        let mut list: SmallVec<[sys::ibv_sge; 4]> = segments.map(Into::into).collect();
+        let (sg_list, num_sge) = (list.as_mut_ptr(), list.len() as c_int);
+        let mut receive = sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge };
+        // SAFETY: the call copies the request, and the caller vouches for its memory.
+        check(unsafe {
+            sys::ibv_post_srq_recv(self.handle.get(), &mut receive, &mut ptr::null_mut())
+        })
+    }
+}
+
+/// The sizes of a queue pair.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub(crate) requests: usize,
+    pub(crate) receives: usize,
+    pub(crate) segments: usize,
+    pub(crate) inline: usize,
+}
+
+/// A reliable connected queue pair. Every request on it gives a completion.
+pub(crate) struct Qp {
+    handle: Handle<sys::ibv_qp>,
+    inline: usize,
+    _parents: (Arc<Cq>, Option<Arc<Srq>>, Arc<Pd>),
+}
+
+impl Qp {
+    /// How long a sender pauses when it finds no receive: 0.64 ms. rdma_cm's default is 655 ms.
+    const RNR_TIMER: u8 = 12;
+
+    pub(crate) fn new(
+        pd: &Arc<Pd>,
+        (cq, srq): (&Arc<Cq>, Option<&Arc<Srq>>),
+        shape: Shape,
+        tag: Tag,
+    ) -> io::Result<Self> {
+        let mut init = sys::ibv_qp_init_attr {
+            qp_context: tag.into_context(),
+            send_cq: cq.handle.get(),
+            recv_cq: cq.handle.get(),
+            srq: srq.map_or(ptr::null_mut(), |srq| srq.handle.get()),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: shape.requests as u32,
+                max_recv_wr: shape.receives as u32,
+                max_send_sge: shape.segments as u32,
+                max_recv_sge: shape.segments as u32,
+                max_inline_data: shape.inline as u32,
+            },
+            qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 1,
+        };
+        // SAFETY: the domain and the queues outlive the queue pair.
+        let handle = unsafe {
+            Handle::new(sys::ibv_create_qp(pd.handle.get(), &mut init), |it| {
+                sys::ibv_destroy_qp(it)
+            })?
+        };
+        let inline = init.cap.max_inline_data as usize;
+        Ok(Self { handle, inline, _parents: (cq.clone(), srq.cloned(), pd.clone()) })
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and its number does not change.
+        unsafe { (*self.handle.get()).qp_num }
+    }
+
+    /// The most bytes that a request can carry in itself.
+    pub(crate) fn inline(&self) -> usize {
+        self.inline
+    }
+
+    /// Makes it take receives, on the port of `id`.
+    pub(crate) fn initialise(&self, id: &cm::Id) -> io::Result<()> {
+        self.follow(id, state::IBV_QPS_INIT, |_| {})
+    }
+
+    /// Points it at the peer of `id`, and makes it ready to receive and to send.
+    pub(crate) fn start(&self, id: &cm::Id, reads: cm::Reads) -> io::Result<()> {
+        // The rights of the peer are known only now.
+        self.initialise(id)?;
+        self.follow(id, state::IBV_QPS_RTR, |attributes| {
+            attributes.max_dest_rd_atomic = reads.inbound;
+            attributes.min_rnr_timer = Self::RNR_TIMER;
+        })?;
+        self.follow(id, state::IBV_QPS_RTS, |attributes| attributes.max_rd_atomic = reads.outbound)
+    }
+
+    /// Moves it to the error state, where it touches no memory and flushes what is posted.
+    pub(crate) fn stop(&self) -> io::Result<()> {
+        self.modify(attributes_for(state::IBV_QPS_ERR), Mask::IBV_QP_STATE.0 as c_int)
+    }
+
+    /// Moves it to `state` as the connection manager says. The mask is the manager's too, so what
+    /// `adjust` sets is ignored on a transport that lacks it.
+    fn follow(
+        &self,
+        id: &cm::Id,
+        state: state::Type,
+        adjust: impl FnOnce(&mut sys::ibv_qp_attr),
+    ) -> io::Result<()> {
+        let (mut attributes, mut mask) = (attributes_for(state), 0);
+        // SAFETY: the id is alive, and the call only fills in the other two.
+        check(unsafe { sys::rdma_init_qp_attr(id.handle.get(), &mut attributes, &mut mask) })?;
+        adjust(&mut attributes);
+        self.modify(attributes, mask)
+    }
+
+    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        // SAFETY: the queue pair is alive.
+        check(unsafe { sys::ibv_modify_qp(self.handle.get(), &mut attributes, mask) })
+    }
+
+    /// Posts the receives of `chain`, then its requests, with one call for each kind.
+    ///
+    /// # Safety
+    ///
+    /// The device may use their memory until each completes or the queue pair is stopped, even if
+    /// this fails.
+    #[inline]
+    pub(crate) unsafe fn post(&self, chain: &mut Chain) -> io::Result<()> {
+        let (receives, requests) = chain.link();
+        // SAFETY: the lists point into the chain, which is not touched until the calls have copied
+        // them. The caller vouches for the memory.
+        unsafe {
+            if !receives.is_null() {
+                check(sys::ibv_post_recv(self.handle.get(), receives, &mut ptr::null_mut()))?;
+            }
+            if !requests.is_null() {
+                check(sys::ibv_post_send(self.handle.get(), requests, &mut ptr::null_mut()))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn attributes_for(qp_state: state::Type) -> sys::ibv_qp_attr {
+    // SAFETY: the structure is plain numbers.
+    sys::ibv_qp_attr { qp_state, ..unsafe { mem::zeroed() } }
+}

@@ -1,0 +1,211 @@
+//! Connecting and accepting.
+
+use std::{io, mem, sync::Arc};
+
+use dapl_ats::Route;
+use dapl_evd::{
+    Error, Result,
+    provider::{Connection, End},
+};
+
+use super::{Course, Link, Step, Tools, detach};
+use crate::{
+    device::Mail,
+    ffi::cm,
+    pair::Pair,
+    phase::{self, Phase, Reaction},
+};
+
+fn broken(action: &'static str) -> impl FnOnce(io::Error) -> End {
+    move |error| End::Broken(Error::os(action, error))
+}
+
+fn unreachable(action: &'static str) -> impl FnOnce(io::Error) -> End {
+    move |error| End::Unreachable(Error::os(action, error))
+}
+
+impl Link {
+    pub(crate) fn connect(
+        &mut self,
+        tools: &mut Tools,
+        to: &Connection<'_>,
+        private_data: &[u8],
+    ) -> Step {
+        let timeout = to.settings().connect_timeout;
+        self.set_timer(tools, Some(timeout));
+        self.private_data = private_data.to_vec();
+        let local = tools.device.info.address.with_port(self.id.port());
+        let started = self.id.resolve_address((local, self.peer), timeout);
+        started.map_err(unreachable("resolve the peer's address"))
+    }
+
+    pub(crate) fn accept(
+        &mut self,
+        tools: &mut Tools,
+        connection: &mut Connection<'_>,
+        (most, private_data): (cm::Reads, &[u8]),
+    ) -> Step {
+        self.set_timer(tools, Some(connection.settings().connect_timeout));
+        self.private_data = private_data.to_vec();
+        let accepted = self.prepare(tools, connection, most).and_then(|offer| {
+            self.start(offer.reads)?;
+            self.id.accept(&offer).map_err(broken("accept"))
+        });
+        match accepted {
+            Ok(()) => self.phase = Phase::Accepting,
+            // The peer is told of a refusal, if it is still there.
+            Err(_) => _ = self.id.refuse(),
+        }
+        accepted
+    }
+
+    /// Creates the queue pair, and gives it the receives that are waiting.
+    fn prepare(
+        &mut self,
+        tools: &mut Tools,
+        connection: &mut Connection<'_>,
+        most: cm::Reads,
+    ) -> Result<cm::Offer, End> {
+        let pair = Pair::new((&tools.device, &mut tools.queues), connection, (self.key, self.tag));
+        let pair = self.pair.insert(pair.map_err(End::Broken)?);
+        if pair.shares_receives {
+            tools.sharers.insert(pair.number, self.key);
+        }
+        pair.initialise(&self.id).map_err(broken("set up the queue pair"))?;
+        let depth = connection.settings().read_depth as u8;
+        let offer = cm::Offer {
+            qp_number: pair.number,
+            shares_receives: pair.shares_receives,
+            reads: cm::Reads {
+                inbound: depth.min(most.inbound),
+                outbound: depth.min(most.outbound),
+            },
+            private_data: mem::take(&mut self.private_data),
+        };
+        self.post(tools, connection).map(|()| offer)
+    }
+
+    fn start(&mut self, reads: cm::Reads) -> Step {
+        let Some(pair) = &mut self.pair else { return Ok(()) };
+        self.receiving = true;
+        pair.start(&self.id, reads).map_err(broken("start the queue pair"))
+    }
+
+    pub(crate) fn on_notice(
+        &mut self,
+        tools: &mut Tools,
+        connection: &mut Connection<'_>,
+        notice: &cm::Notice,
+    ) -> Step {
+        match self.phase.react(notice, self.peer) {
+            Reaction::End(reason) => {
+                self.phase = Phase::Over;
+                return Err(reason);
+            }
+            Reaction::Ignore => {}
+            Reaction::Report(kind) => connection.report(kind, notice.code),
+            _ if self.course >= Course::Stopped => {}
+            Reaction::FindRoute => return self.find_route(tools, connection),
+            Reaction::Dial => return self.dial(tools, connection),
+            Reaction::Confirm => {
+                self.start(notice.reads)?;
+                self.id.confirm().map_err(broken("complete the handshake"))?;
+                return self.establish(tools, connection, &notice.private_data);
+            }
+            Reaction::Establish => {
+                let dialled = self.phase == Phase::Connecting;
+                self.establish(tools, connection, &notice.private_data)?;
+                // Only iWARP gets here when it has dialled. Its drivers differ on which count is which.
+                if let Some(pair) = self.pair.as_mut().filter(|_| dialled) {
+                    pair.may_read = notice.reads != cm::Reads::default();
+                    let greeted = pair.greet(&mut tools.chain);
+                    return greeted.or_else(|halt| self.halt(tools, connection, halt));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn find_route(&mut self, tools: &mut Tools, connection: &Connection<'_>) -> Step {
+        self.phase = Phase::FindingRoute;
+        let Some(resolver) = &tools.resolver else { return self.follow(connection, None) };
+        let (mailbox, tag) = (tools.mailbox.clone(), self.tag);
+        resolver.resolve(self.peer.ip()).on_answer(move |it| mailbox.send(Mail::Resolved(tag, it)));
+        Ok(())
+    }
+
+    pub(crate) fn on_route(
+        &mut self,
+        connection: &Connection<'_>,
+        answer: dapl_ats::Result<Route>,
+    ) -> Step {
+        let route = answer.map_err(|error| End::Unreachable(Error::Resolve(Arc::new(error))))?;
+        self.unproven_route = true;
+        self.follow(connection, route.path())
+    }
+
+    fn follow(&self, connection: &Connection<'_>, path: Option<&dapl_ats::Path>) -> Step {
+        match path {
+            Some(path) => self.id.set_path(path.record()),
+            None => self.id.resolve_route(connection.settings().connect_timeout),
+        }
+        .map_err(unreachable("find a path to the peer"))
+    }
+
+    fn dial(&mut self, tools: &mut Tools, connection: &mut Connection<'_>) -> Step {
+        let offer = self.prepare(tools, connection, cm::Reads { inbound: !0, outbound: !0 })?;
+        if tools.device.is_iwarp {
+            // siw waits inside the call for TCP to connect, which must not hold up the lane.
+            let held = (self.id.clone(), self.pair.as_ref().map(Pair::hold));
+            let (mailbox, tag) = (tools.mailbox.clone(), self.tag);
+            let dial = move || {
+                let outcome = held.0.connect(&offer);
+                drop(held);
+                outcome.unwrap_or_else(|error| mailbox.send(Mail::DialFailed(tag, error)));
+            };
+            detach("dapl-dial", dial).map_err(broken("start a thread to connect"))?;
+        } else {
+            self.id.connect(&offer).map_err(|error| phase::dial_failure(error, self.peer))?;
+        }
+        self.phase = Phase::Connecting;
+        Ok(())
+    }
+
+    pub(crate) fn on_dial_failure(&mut self, error: io::Error) -> Step {
+        self.phase = Phase::Over;
+        Err(phase::dial_failure(error, self.peer))
+    }
+
+    fn establish(
+        &mut self,
+        tools: &mut Tools,
+        connection: &mut Connection<'_>,
+        data: &[u8],
+    ) -> Step {
+        (self.phase, self.unproven_route) = (Phase::Connected, false);
+        connection.established(data);
+        match self.course {
+            Course::Running => self.set_timer(tools, None),
+            _ if tools.device.is_iwarp => return Err(End::Disconnected),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Data has overtaken the end of the handshake.
+    #[cold]
+    pub(super) fn establish_by_data(
+        &mut self,
+        tools: &mut Tools,
+        connection: &mut Connection<'_>,
+    ) -> Step {
+        if self.phase != Phase::Accepting || self.course >= Course::Stopped {
+            return Ok(());
+        }
+        if !tools.device.is_iwarp {
+            // This fails if the confirmation has come meanwhile, which is as good.
+            _ = self.id.saw_data();
+        }
+        self.establish(tools, connection, &[])
+    }
+}

@@ -1,0 +1,125 @@
+//! Protection zones, registrations and shared receive queues.
+
+#![allow(unsafe_code)]
+
+use std::{io, sync::Arc};
+
+use dapl_evd::{
+    Access, Error, Quantity, Result, Source,
+    provider::{Domain, Registration, SharedReceives, Work},
+};
+use rustix::{
+    io::Errno,
+    process::{Resource, getrlimit},
+};
+
+use crate::{
+    device::{Device, trouble},
+    ffi::{Mr, Pd, Segment, Srq},
+    pair::{self, Label},
+};
+
+pub(crate) struct Zone {
+    pub(crate) pd: Arc<Pd>,
+    device: Arc<Device>,
+}
+
+impl Zone {
+    pub(crate) fn open(device: &Arc<Device>) -> Result<Self> {
+        device.check()?;
+        let pd =
+            Pd::new(&device.context).map_err(|it| shortage("create a protection domain", it))?;
+        Ok(Self { pd, device: device.clone() })
+    }
+}
+
+impl Domain for Zone {
+    unsafe fn register(&self, source: Source, mut access: Access) -> Result<Box<dyn Registration>> {
+        self.device.check()?;
+        let Source::Host { start, len } = source else {
+            return Err(Error::InvalidArgument("the verbs provider registers only host memory"));
+        };
+        if !self.device.info.capabilities.contains(dapl_evd::Capabilities::ATOMICS) {
+            access.remove(Access::REMOTE_ATOMIC);
+        }
+        // SAFETY: passed on from the caller.
+        match unsafe { Mr::new(&self.pd, start, len, access) } {
+            Ok(region) => Ok(Box::new(region)),
+            Err(error) => Err(unpinnable((error, Segment { start, len, key: 0 }))),
+        }
+    }
+
+    fn open_shared_queue(&self, depth: usize) -> Result<Option<Arc<dyn SharedReceives>>> {
+        self.device.check()?;
+        let limits = &self.device.info.limits;
+        let room = (2 * depth).max(SharedQueue::LEAST_ROOM).min(limits.queue_depth);
+        let srq = Srq::new(&self.pd, room, limits.segments)
+            .map_err(|error| shortage("create a shared receive queue", error))?;
+        Ok(Some(Arc::new(SharedQueue { srq, device: self.device.clone() })))
+    }
+}
+
+impl Registration for Mr {
+    fn local_key(&self) -> u32 {
+        self.keys().0
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.keys().1
+    }
+}
+
+/// Few devices can resize a shared receive queue, and completion queues are sized to fit it. So it
+/// is made with room to grow, and stays as it is.
+pub(crate) struct SharedQueue {
+    pub(crate) srq: Arc<Srq>,
+    device: Arc<Device>,
+}
+
+impl SharedQueue {
+    const LEAST_ROOM: usize = 256;
+}
+
+impl SharedReceives for SharedQueue {
+    fn post(&self, slot: u32, receive: &Work) -> Result<()> {
+        self.device.check()?;
+        let segments = pair::segments(receive, self.device.is_iwarp);
+        // SAFETY: the library keeps the buffers until they are claimed, or every connection on the
+        // queue is drained and this is dropped.
+        unsafe { self.srq.post(Label::shared(slot).pack(), segments) }
+            .map_err(|error| Error::os("post to a shared receive queue", error))
+    }
+
+    fn resize(&self, depth: usize) -> Result<()> {
+        let (asked, max) = (depth as u64, self.srq.depth() as u64);
+        if asked > max {
+            return Err(Error::OutOfRange { what: Quantity::QueueDepth, asked, min: 1, max });
+        }
+        Ok(())
+    }
+}
+
+/// The locked-memory limit, if there is one and `error` is what the kernel says on meeting it.
+fn limit_behind(error: &io::Error) -> Option<u64> {
+    let fits = matches!(Errno::from_io_error(error), Some(Errno::NOMEM | Errno::PERM));
+    getrlimit(Resource::Memlock).current.filter(|_| fits)
+}
+
+/// The error for memory that could not be registered.
+pub(crate) fn unpinnable((error, Segment { start, len, .. }): (io::Error, Segment)) -> Error {
+    match limit_behind(&error) {
+        Some(limit) => Error::LockedMemory { address: start.addr(), len, limit },
+        None => Error::os("register memory", error),
+    }
+}
+
+/// The error for a queue that could not be created. Most devices keep theirs in pinned memory.
+pub(crate) fn shortage(action: &'static str, error: io::Error) -> Error {
+    match limit_behind(&error) {
+        Some(limit) => trouble(format!(
+            "cannot {action}: {error}; raise the locked-memory limit of {limit} bytes with \
+             `ulimit -l`, or use shorter queues"
+        )),
+        None => Error::os(action, error),
+    }
+}
