@@ -1,6 +1,7 @@
 //! Opens adapters by name. Each kind of adapter has a file beside this one.
 
 mod shm;
+mod sim;
 mod tcp;
 mod verbs;
 
@@ -19,7 +20,7 @@ struct Kind {
     list: fn() -> Result<Vec<Listing>>,
 }
 
-const KINDS: &[Kind] = &[tcp::KIND, shm::KIND, verbs::KIND];
+const KINDS: &[Kind] = &[tcp::KIND, shm::KIND, sim::KIND, verbs::KIND];
 
 /// Opens an adapter with the default [`Options`].
 ///
@@ -28,7 +29,7 @@ const KINDS: &[Kind] = &[tcp::KIND, shm::KIND, verbs::KIND];
 /// | `tcp:ADDRESS` | iWARP in software, from a local IPv4 or IPv6 address |
 /// | `shm` | the same over shared memory, between processes on one host |
 /// | `verbs:NAME` | an RDMA device, by interface, device or address; needs the feature `verbs` |
-/// | `sim` | a simulated fabric within this process |
+/// | `sim`, `sim:SEED` | a simulated fabric within this process |
 ///
 /// The kind may be in any letter case, and a space may stand for the colon.
 ///

@@ -1,0 +1,124 @@
+//! What one lane has coming, in order of time.
+
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet, BinaryHeap, btree_map},
+    time::Duration,
+};
+
+use dapl_ats::Route;
+use dapl_evd::{AsyncKind, Error};
+
+use crate::{
+    Fact,
+    packet::{Dial, Packet, PairId},
+};
+
+pub(crate) enum Item {
+    Dial(Dial),
+    Packet(Packet),
+    /// Something that an end of a connection does by itself.
+    Local(PairId, Task),
+    /// An async event of the whole adapter.
+    Notice(AsyncKind),
+    /// Breaks the connections whose serial numbers are below the given one.
+    Kill(u64, Error),
+}
+
+pub(crate) enum Task {
+    Resolved(dapl_ats::Result<Route>),
+    /// Answer the oldest read or atomic.
+    Serve,
+    Report(Fact),
+    Expired(Timer),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Timer {
+    Handshake,
+    Disconnect,
+    Retry,
+    Receive,
+}
+
+impl Timer {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::Handshake, Self::Disconnect, Self::Retry, Self::Receive];
+}
+
+pub(crate) struct Entry {
+    /// A time, and a number that keeps equal times in the order that they were scheduled.
+    pub(crate) due: (Duration, u64),
+    pub(crate) item: Item,
+}
+
+/// Timers are kept apart from traffic: most are cancelled, and a test may stop short of them.
+#[derive(Default)]
+pub(crate) struct Agenda {
+    traffic: BinaryHeap<Entry>,
+    timers: BTreeSet<(Duration, PairId, Timer)>,
+    deadlines: BTreeMap<(PairId, Timer), Duration>,
+}
+
+impl Agenda {
+    pub(crate) fn push(&mut self, entry: Entry) {
+        self.traffic.push(entry);
+    }
+
+    /// Starts a timer, unless it is running.
+    pub(crate) fn start(&mut self, pair: PairId, timer: Timer, deadline: Duration) {
+        if let btree_map::Entry::Vacant(vacant) = self.deadlines.entry((pair, timer)) {
+            self.timers.insert((*vacant.insert(deadline), pair, timer));
+        }
+    }
+
+    pub(crate) fn cancel(&mut self, pair: PairId, timer: Timer) {
+        if let Some(deadline) = self.deadlines.remove(&(pair, timer)) {
+            self.timers.remove(&(deadline, pair, timer));
+        }
+    }
+
+    pub(crate) fn next_traffic(&self) -> Option<Duration> {
+        self.traffic.peek().map(|entry| entry.due.0)
+    }
+
+    pub(crate) fn next(&self) -> Option<Duration> {
+        self.next_traffic().into_iter().chain(self.timers.first().map(|timer| timer.0)).min()
+    }
+
+    /// Traffic goes first, so that a lane that was not driven for a while does not time out on an
+    /// answer that it has.
+    pub(crate) fn pop(&mut self, now: Duration) -> Option<Entry> {
+        if self.next_traffic().is_some_and(|due| due <= now) {
+            return self.traffic.pop();
+        }
+        let &(deadline, pair, timer) = self.timers.first().filter(|timer| timer.0 <= now)?;
+        self.cancel(pair, timer);
+        Some(Entry { due: (deadline, 0), item: Item::Local(pair, Task::Expired(timer)) })
+    }
+
+    pub(crate) fn into_traffic(self) -> impl Iterator<Item = Item> {
+        self.traffic.into_iter().map(|entry| entry.item)
+    }
+}
+
+/// Reversed, so that the heap gives the earliest first.
+impl Ord for Entry {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.due.cmp(&self.due)
+    }
+}
+
+impl PartialOrd for Entry {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.due == other.due
+    }
+}
+
+impl Eq for Entry {}

@@ -1,0 +1,226 @@
+//! One machine on the fabric, and the faults that befall it.
+
+use std::{fmt, net::Ipv4Addr, sync::Arc};
+
+use dapl_ats::{Gid, Resolver, Route};
+use dapl_evd::{Adapter, Address, AsyncKind, Error, Fault, Progress, Result};
+
+use crate::{
+    Device, Fabric,
+    agenda::Item,
+    network::{Network, Port, device_removed},
+};
+
+const FIRST_ADDRESS: u32 = Ipv4Addr::new(10, 0, 0, 1).to_bits();
+const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
+
+/// Describes a [`Host`].
+#[derive(Debug)]
+#[must_use = "call `open` to add the host"]
+pub struct HostBuilder<'a> {
+    fabric: &'a Fabric,
+    address: Option<Address>,
+    gid: Option<Gid>,
+    resolver: Option<Arc<dyn Resolver>>,
+    progress: Progress,
+}
+
+impl<'a> HostBuilder<'a> {
+    pub(crate) fn new(fabric: &'a Fabric, progress: Progress) -> Self {
+        Self { fabric, address: None, gid: None, resolver: None, progress }
+    }
+
+    /// Its address in the fabric's table. Hosts have 10.0.0.1 and up by default.
+    pub fn address(mut self, address: Address) -> Self {
+        self.address = Some(address);
+        self
+    }
+
+    /// Its port's GID. Hosts have fe80::1 and up by default.
+    pub fn gid(mut self, gid: Gid) -> Self {
+        self.gid = Some(gid);
+        self
+    }
+
+    /// What its connects ask for the peer's GID. The default is the fabric's table.
+    pub fn resolver(mut self, resolver: Arc<dyn Resolver>) -> Self {
+        self.resolver = Some(resolver);
+        self
+    }
+
+    /// Whether it has a helper thread. By default it does in real time, and not on a virtual clock.
+    pub fn progress(mut self, progress: Progress) -> Self {
+        self.progress = progress;
+        self
+    }
+
+    /// Adds the host to the fabric, and opens its adapter.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidAddress`] if another host has the address or the GID, or a lack of
+    /// descriptors or threads.
+    pub fn open(self) -> Result<Host> {
+        let (fabric, progress) = (self.fabric, self.progress);
+        let device = self.device()?;
+        let adapter = Adapter::builder(device.clone()).progress(progress).open()?;
+        fabric.drive(adapter.lane());
+        Ok(Host { adapter, device })
+    }
+
+    /// Adds the host to the fabric, and leaves opening an adapter to the caller.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidAddress`] if another host has the address or the GID.
+    pub fn device(self) -> Result<Device> {
+        let shared = self.fabric.shared.clone();
+        let mut network = shared.lock();
+        let host = network.ports.len();
+        let (mut number, ports) = (host as u32, &network.ports);
+        let numbered = |number| {
+            let address = Address::from(Ipv4Addr::from_bits(FIRST_ADDRESS + number));
+            (address, Gid::new(LINK_LOCAL_PREFIX, u64::from(number) + 1))
+        };
+        let taken = |(address, gid)| ports.iter().any(|it| it.address == address || it.gid == gid);
+        while taken(numbered(number)) {
+            number += 1;
+        }
+        let (address, gid) = numbered(number);
+        let (address, gid) = (self.address.unwrap_or(address), self.gid.unwrap_or(gid));
+        check_free(&network, host, address, gid)?;
+        network.ports.push(Port::new(address, gid));
+        shared.table.insert(address.ip(), Route::new(gid));
+        drop(network);
+        let resolver = self.resolver.unwrap_or_else(|| shared.table.clone());
+        Ok(Device { shared, host, resolver })
+    }
+}
+
+fn check_free(network: &Network, host: usize, address: Address, gid: Gid) -> Result<()> {
+    let others = network.ports.iter().enumerate().filter(|(it, port)| *it != host && !port.removed);
+    for (_, port) in others {
+        let taken = match port {
+            _ if port.address.ip() == address.ip() => address.to_string(),
+            _ if port.gid == gid => gid.to_string(),
+            _ => continue,
+        };
+        let reason = "another host of the fabric has it";
+        return Err(Error::InvalidAddress { address: taken.into(), reason });
+    }
+    Ok(())
+}
+
+/// One machine with one port, and its adapter.
+///
+/// A fault takes effect as the fabric runs. Its async event may be raised up to three times.
+#[derive(Clone)]
+pub struct Host {
+    adapter: Adapter,
+    pub(crate) device: Device,
+}
+
+impl Host {
+    /// What the program under test uses.
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
+    /// The address that peers connect to now.
+    pub fn address(&self) -> Address {
+        self.with(|network, host| network.ports[host].address)
+    }
+
+    /// Its port's GID.
+    pub fn gid(&self) -> Gid {
+        self.with(|network, host| network.ports[host].gid)
+    }
+
+    /// Kills its process: listeners vanish, and connections break at both ends. The adapter stays
+    /// usable, as for a program that has started again.
+    pub fn crash(&self) {
+        self.with(|network, host| kill(network, host, &Error::Device("the host crashed".into())));
+    }
+
+    /// Pulls its device out: [`AsyncKind::DeviceFailed`], and connections break at both ends. Later
+    /// connects, listens and lanes fail with [`Error::Device`].
+    pub fn remove_device(&self) {
+        self.with(|network, host| {
+            network.ports[host].removed = true;
+            announce(network, host, AsyncKind::DeviceFailed);
+            kill(network, host, &device_removed());
+        });
+    }
+
+    /// Gives it another address and GID, in the fabric's table too: [`AsyncKind::AddressChanged`].
+    /// Connections carry on, and a connect by the old GID finds nobody.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidAddress`] if another host has either.
+    pub fn change_address(&self, address: Address, gid: Gid) -> Result<()> {
+        self.with(|network, host| {
+            check_free(network, host, address, gid)?;
+            let (port, table) = (&mut network.ports[host], &self.device.shared.table);
+            table.remove(port.address.ip());
+            table.insert(address.ip(), Route::new(gid));
+            (port.address, port.gid) = (address, gid);
+            announce(network, host, AsyncKind::AddressChanged);
+            Ok(())
+        })
+    }
+
+    /// [Partitions](Fabric::partition) it from every host, itself included: [`AsyncKind::PortDown`].
+    pub fn port_down(&self) {
+        self.set_port(true, AsyncKind::PortDown);
+    }
+
+    /// Undoes [`port_down`](Self::port_down): [`AsyncKind::PortUp`].
+    pub fn port_up(&self) {
+        self.set_port(false, AsyncKind::PortUp);
+    }
+
+    /// Lets `spared` more of its requests start, on any connection, and fails the next with `fault`.
+    pub fn fail_transfer(&self, spared: usize, fault: Fault) {
+        self.with(|network, host| network.ports[host].doom = Some((spared, fault)));
+    }
+
+    /// Makes its device leave out what some real ones do: it reports no flushed work, and does not
+    /// announce an accepted connection that has ended meanwhile.
+    pub fn withhold_hints(&self) {
+        self.with(|network, host| network.ports[host].withholds_hints = true);
+    }
+
+    fn set_port(&self, down: bool, kind: AsyncKind) {
+        self.with(|network, host| {
+            if std::mem::replace(&mut network.ports[host].down, down) != down {
+                announce(network, host, kind);
+                network.review_stalled();
+            }
+        });
+    }
+
+    fn with<R>(&self, act: impl FnOnce(&mut Network, usize) -> R) -> R {
+        act(&mut self.device.shared.lock(), self.device.host)
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Host({})", self.address())
+    }
+}
+
+fn announce(network: &mut Network, host: usize, kind: AsyncKind) {
+    let Some(&lane) = network.lanes_of(host).first() else { return };
+    for _ in 0..network.chance.repeats() {
+        network.schedule(lane, network.now(), Item::Notice(kind));
+    }
+}
+
+fn kill(network: &mut Network, host: usize, cause: &Error) {
+    network.ports[host].listeners.clear();
+    for lane in network.lanes_of(host) {
+        network.schedule(lane, network.now(), Item::Kill(network.pairs_made, cause.clone()));
+    }
+}

@@ -1,0 +1,5 @@
+//! The fabric itself, and the core of `dapl` as programs on the fabric see it.
+
+mod fabric;
+mod rig;
+mod transfers;
