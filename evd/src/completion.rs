@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Buffers, EndpointId, event::Origin};
+use crate::{Buffers, EndpointId, event::Origin, report::Report};
 
 /// A post has ended, and gives its buffers back.
 #[derive(Debug)]
@@ -16,11 +16,7 @@ pub struct Completion {
 pub(crate) struct Done {
     pub(crate) buffers: Buffers,
     pub(crate) cookie: u64,
-    /// A length below an immediate; or what an atomic fetched; or a failure's vendor code.
-    pub(crate) value: u64,
-    pub(crate) kind: OperationKind,
-    pub(crate) status: Status,
-    pub(crate) has_immediate: bool,
+    pub(crate) report: Report,
 }
 
 impl Completion {
@@ -45,34 +41,30 @@ impl Completion {
     /// What was posted.
     #[inline]
     pub fn kind(&self) -> OperationKind {
-        self.done.kind
+        self.done.report.kind()
     }
 
     /// How it ended.
     #[inline]
     pub fn status(&self) -> Status {
-        self.done.status
+        self.done.report.status()
     }
 
     /// Bytes transferred; 0 unless it succeeded. For [`Outcome::Notified`], what the peer wrote.
     #[inline]
     pub fn transferred(&self) -> usize {
-        match self.done.status {
-            Status::Success if self.done.kind.is_atomic() => size_of::<u64>(),
-            Status::Success => self.done.value as u32 as usize,
-            Status::Failed(_) | Status::Flushed => 0,
-        }
+        self.done.report.transferred()
     }
 
     /// The immediate data that came with a receive.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.done.has_immediate.then_some((self.done.value >> 32) as u32)
+        self.done.report.immediate()
     }
 
     /// The provider's own number for a failure.
     pub fn vendor_code(&self) -> Option<u32> {
-        matches!(self.done.status, Status::Failed(_)).then_some(self.done.value as u32)
+        self.done.report.vendor_code()
     }
 
     /// The buffers that were posted.
@@ -90,20 +82,7 @@ impl Completion {
     /// Takes the buffers back, sorted by how the post ended.
     #[inline]
     pub fn outcome(self) -> Outcome {
-        let immediate = self.immediate();
-        let Done { buffers, value, kind, status, .. } = self.done;
-        match (status, kind) {
-            (Status::Flushed, _) => Outcome::Flushed(buffers),
-            (Status::Failed(fault), _) => Outcome::Failed(fault, buffers),
-            (_, OperationKind::Send) => Outcome::Sent(buffers),
-            (_, OperationKind::Write) => Outcome::Written(buffers),
-            (_, OperationKind::Read) => Outcome::Read(buffers),
-            (_, OperationKind::FetchAdd | OperationKind::CompareSwap) => Outcome::Fetched(value),
-            (_, OperationKind::Receive) => match immediate {
-                Some(immediate) => Outcome::Notified(immediate, buffers),
-                None => Outcome::Received(buffers),
-            },
-        }
+        self.done.report.outcome(self.done.buffers)
     }
 }
 
@@ -133,7 +112,7 @@ pub enum Outcome {
 /// What a post asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[repr(u32)] // Its spare values tell events apart, and a wider tag makes them cheaper to move.
+
 pub enum OperationKind {
     /// Send a message.
     Send,

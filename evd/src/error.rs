@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a call was refused, or why a connection ended.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
+#[repr(u64)] // A narrower tag would make every `Result` that holds an event slower to move.
 #[allow(missing_docs, reason = "each message says what its fields hold")]
 pub enum Error {
     /// No provider goes by this name.

@@ -36,6 +36,7 @@ mod os;
 mod post;
 mod progress;
 pub mod provider;
+mod report;
 mod shared_queue;
 mod sync;
 

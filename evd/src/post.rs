@@ -8,7 +8,7 @@ use crate::{
 bitflags::bitflags! {
     /// How a post is carried out and reported.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Flags: u8 {
+    pub struct Flags: u32 {
         /// Success gives no event: it frees the slot and drops the buffers. Failures and flushes
         /// are still reported.
         const SUPPRESS = 1 << 0;
@@ -26,6 +26,7 @@ bitflags::bitflags! {
 /// What a post asks for, as a provider sees it. Addresses and keys are the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u64)] // A whole word, like the rest of a post, is cheaper to move.
 #[allow(missing_docs, reason = "the fields are the same in every variant")]
 pub enum Operation {
     /// Send the segments as one message.

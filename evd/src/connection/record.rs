@@ -9,6 +9,7 @@ use std::{
 use super::sequencer::{Due, Sequencer, Side, Volume};
 use crate::{
     EndpointId, Error, Flags, Info, Post, Result, StreamKind, Zone,
+    completion::Done,
     dispatch::{Body, Port, Pusher, Source},
     progress::{Aftermath, LaneCore},
     provider::{ConnectionKey, Settings},
@@ -159,7 +160,7 @@ impl Record {
                 && port.push(after, |queue, source| {
                     let wanted = !queue.has_handler();
                     if wanted {
-                        push_due(sequencer, due, queue, source, clock);
+                        push_run(sequencer, due, queue, source, clock);
                     }
                     if wanted && due == Due::Final {
                         queue.end(source, lane.upgrade().as_ref());
@@ -183,11 +184,16 @@ impl Record {
         let due = self.held?;
         let port = self.ports[due.stream() as usize].take()?;
 
-        while let Some(volume) = self.sequencer.peek_run(due) {
-            match volume {
-                Volume::Suppressed => suppress(self.sequencer.pop(due), port.source(), after),
-                Volume::Loud | Volume::Quiet => run.push_back(self.sequencer.pop(due)),
+        if let Due::Completion(side) = due {
+            while let Some(volume) = self.sequencer.peek_completion(side) {
+                match (volume, self.sequencer.pop_completion(side)) {
+                    (Volume::Suppressed, done) => suppress(done, port.source(), after),
+                    (_, done) => run.push_back(Body::Completion(done)),
+                }
             }
+        } else if self.sequencer.due() == Some(due) {
+            // Otherwise a success has become due first, and delivery starts over.
+            run.extend(self.sequencer.pop_notice());
         }
         Some((due.stream(), port))
     }
@@ -212,21 +218,7 @@ impl Record {
     }
 }
 
-/// Compiles the run once for completions and once for the rest, which keeps the first lean.
-#[inline(always)]
-fn push_due(
-    sequencer: &mut Sequencer,
-    due: Due,
-    queue: &mut Pusher<'_>,
-    source: &Source,
-    clock: &mut u64,
-) {
-    match due {
-        Due::Completion(side) => push_run(sequencer, Due::Completion(side), queue, source, clock),
-        notice => push_run(sequencer, notice, queue, source, clock),
-    }
-}
-
+/// Queues the events that are due on one stream.
 #[inline(always)]
 fn push_run(
     sequencer: &mut Sequencer,
@@ -236,23 +228,27 @@ fn push_run(
     clock: &mut u64,
 ) {
     queue.synchronise(*clock);
-    while let Some(volume) = sequencer.peek_run(due) {
-        match volume {
-            Volume::Suppressed => suppress(sequencer.pop(due), source, queue.after),
-            Volume::Loud | Volume::Quiet => queue.push(
-                volume == Volume::Quiet,
-                #[inline(always)]
-                || sequencer.pop(due),
-            ),
+    if let Due::Completion(side) = due {
+        while let Some(volume) = sequencer.peek_completion(side) {
+            if volume == Volume::Suppressed {
+                suppress(sequencer.pop_completion(side), source, queue.after);
+            } else {
+                let quiet = volume == Volume::Quiet;
+                queue.push(
+                    quiet,
+                    #[inline(always)]
+                    || Body::Completion(sequencer.pop_completion(side)),
+                );
+            }
         }
+    } else if let Some(notice) = sequencer.pop_notice() {
+        queue.push(false, || notice);
     }
     *clock = queue.synchronise(0);
 }
 
 #[inline(always)]
-fn suppress(body: Body, source: &Source, after: &mut Aftermath) {
-    if let Body::Completion(done) = body {
-        source.count_bypassed();
-        after.release(done.buffers);
-    }
+fn suppress(done: Done, source: &Source, after: &mut Aftermath) {
+    source.count_bypassed();
+    after.release(done.buffers);
 }

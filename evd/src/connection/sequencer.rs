@@ -10,6 +10,7 @@ use super::work_queue::WorkQueue;
 use crate::{
     AsyncKind, Change, Disconnect, Error, Fault, Flags, OperationKind, Post, State, Status,
     StreamKind,
+    completion::Done,
     dispatch::{Body, Tallies},
     event::Notice,
     provider::{End, Ticket, Verdict, Work},
@@ -302,35 +303,29 @@ impl Sequencer {
             .map(Due::Completion)
     }
 
-    /// The volume of the next event, if the run of events that `due` began goes on.
+    /// The volume of the next completion of `side`, if a run that was [`due`](Self::due) goes on.
     #[inline(always)]
-    pub(super) fn peek_run(&self, due: Due) -> Option<Volume> {
-        if let Due::Completion(side) = due
-            && let Some(work) = self.queues[side as usize].front()
-            && work.status == Some(Status::Success)
-        {
-            return Some(match work.flags() {
-                flags if flags.contains(Flags::SUPPRESS) => Volume::Suppressed,
-                flags if flags.contains(Flags::UNSIGNALLED) => Volume::Quiet,
-                _ if self.solicited_only && work.unsolicited => Volume::Quiet,
-                _ => Volume::Loud,
-            });
-        }
-        let may_follow = self.drained || !matches!(due, Due::Completion(_));
-        (may_follow && self.due() == Some(due)).then_some(Volume::Loud)
+    pub(super) fn peek_completion(&self, side: Side) -> Option<Volume> {
+        let work = self.queues[side as usize].front()?;
+        Some(match (work.status()?, work.flags()) {
+            (Status::Success, flags) if flags.contains(Flags::SUPPRESS) => Volume::Suppressed,
+            (Status::Success, flags) if flags.contains(Flags::UNSIGNALLED) => Volume::Quiet,
+            (Status::Success, _) if self.solicited_only && work.unsolicited => Volume::Quiet,
+            (Status::Success, _) => Volume::Loud,
+            _ if self.due() == Some(Due::Completion(side)) => Volume::Loud,
+            _ => return None,
+        })
     }
 
-    /// Takes the event that [`peek_run`](Self::peek_run) has just seen.
+    /// Takes the completion that [`peek_completion`](Self::peek_completion) has just seen.
     #[inline(always)]
-    pub(super) fn pop(&mut self, due: Due) -> Body {
-        match due {
-            Due::Completion(side) => Body::Completion(self.queues[side as usize].pop()),
-            notice => self.pop_notice(notice),
-        }
+    pub(super) fn pop_completion(&mut self, side: Side) -> Done {
+        self.queues[side as usize].pop()
     }
 
-    fn pop_notice(&mut self, due: Due) -> Body {
-        let body = match due {
+    /// Takes the event that is due, unless it is a completion.
+    pub(super) fn pop_notice(&mut self) -> Option<Body> {
+        match self.due()? {
             Due::Established => self.greeting.take().map(Body::Connection),
             Due::Async => self.errors.pop_front(),
             Due::Completion(_) => None,
@@ -338,8 +333,7 @@ impl Sequencer {
                 self.finished = true;
                 Some(Body::Connection(Box::new(self.farewell())))
             }
-        };
-        body.unwrap_or_else(|| unreachable!("no such event is due"))
+        }
     }
 
     pub(super) fn is_finished(&self) -> bool {

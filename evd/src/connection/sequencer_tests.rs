@@ -2,7 +2,7 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::sequencer::{Role, Sequencer, Side, Volume};
+use super::sequencer::{Due, Role, Sequencer, Side, Volume};
 use crate::{
     AsyncKind, Buffers, Change, Disconnect, Error, Fault, Flags, Post, Status,
     dispatch::Body,
@@ -106,17 +106,22 @@ impl Run {
             Step::Disconnect(how) => _ = self.sequencer.disconnect(how),
             Step::Deliver => {
                 while let Some(due) = self.sequencer.due() {
-                    let volume = self.sequencer.peek_run(due).unwrap();
-                    self.seen.push(match self.sequencer.pop(due) {
-                        Body::Connection(notice) => Seen::Change(notice.change),
-                        Body::Completion(done) => Seen::Completion {
-                            side: usize::from(done.kind.fills()),
+                    let Due::Completion(side) = due else {
+                        self.seen.push(match self.sequencer.pop_notice().unwrap() {
+                            Body::Connection(notice) => Seen::Change(notice.change),
+                            _ => Seen::Async,
+                        });
+                        continue;
+                    };
+                    while let Some(volume) = self.sequencer.peek_completion(side) {
+                        let done = self.sequencer.pop_completion(side);
+                        self.seen.push(Seen::Completion {
+                            side: side as usize,
                             cookie: done.cookie as usize,
-                            status: done.status,
+                            status: done.report.status(),
                             suppressed: volume == Volume::Suppressed,
-                        },
-                        _ => Seen::Async,
-                    });
+                        });
+                    }
                 }
             }
         }

@@ -73,7 +73,7 @@ impl WorkQueue {
     #[inline]
     pub(super) fn get(&self, Ticket(ticket): Ticket) -> Option<&Work> {
         let is_taken = ticket.wrapping_sub(self.first) < self.taken.wrapping_sub(self.first);
-        is_taken.then(|| self.slot(ticket)).filter(|work| work.status.is_none())
+        is_taken.then(|| self.slot(ticket)).filter(|work| work.status().is_none())
     }
 
     /// Finishes work, or says what is wrong with the provider's report.
@@ -105,7 +105,7 @@ impl WorkQueue {
 
     #[inline(always)]
     pub(super) fn front_status(&self) -> Option<Status> {
-        self.front()?.status
+        self.front()?.status()
     }
 
     /// Removes the front, which is finished.
@@ -120,7 +120,9 @@ impl WorkQueue {
     /// comes straight after them, and all the rest are flushed.
     pub(super) fn flush(&mut self, failure: Option<Ticket>) {
         let mut rest = self.tickets().peekable();
-        while rest.next_if(|&ticket| self.slot(ticket).status == Some(Status::Success)).is_some() {}
+        while rest.next_if(|&ticket| self.slot(ticket).status() == Some(Status::Success)).is_some()
+        {
+        }
         rest.next_if(|&ticket| Some(Ticket(ticket)) == failure);
         rest.for_each(|ticket| _ = self.slot_mut(ticket).conclude(Verdict::Flushed));
         (self.taken, self.unfinished) = (self.posted, 0);

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::Operation;
-use crate::{Buffers, Fault, Flags, OperationKind, Post, Status, completion::Done};
+use crate::{Buffers, Fault, Flags, OperationKind, Post, Status, completion::Done, report::Report};
 
 /// Names a post within its queue. Tickets count up in post order, and wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,12 +22,9 @@ impl Ticket {
 pub struct Work {
     pub(crate) post: Post,
     /// How it ended, once it has.
-    pub(crate) status: Option<Status>,
-    has_immediate: bool,
+    report: Option<Report>,
     /// A message whose sender did not mark it [`Flags::SOLICITED`].
     pub(crate) unsolicited: bool,
-    /// As [`Done::value`].
-    value: u64,
 }
 
 /// One segment of a [`Work`]. See [`Provider`](super::Provider) for when it may be touched.
@@ -46,7 +43,7 @@ impl Work {
     /// A slot that holds nothing.
     pub(crate) fn vacant() -> Self {
         let post = Post::send(Buffers::new());
-        Self { post, status: None, has_immediate: false, unsolicited: false, value: 0 }
+        Self { post, report: None, unsolicited: false }
     }
 
     /// Puts a post into a vacant slot.
@@ -54,7 +51,7 @@ impl Work {
     pub(crate) fn fill(&mut self, post: Post) {
         // What was there owns nothing, and not dropping it lets the post move without a detour.
         mem::forget(mem::replace(&mut self.post, post));
-        (self.status, self.unsolicited) = (None, false);
+        (self.report, self.unsolicited) = (None, false);
         self.post.open_destination();
     }
 
@@ -64,40 +61,40 @@ impl Work {
     pub(crate) fn conclude(&mut self, verdict: Verdict) -> Option<Status> {
         let (kind, size) = (self.operation().kind(), self.size());
         let receives = kind == OperationKind::Receive;
-        let (status, value, landed) = match verdict {
-            Verdict::Done if !receives && !kind.is_atomic() => (Status::Success, size as u64, size),
-            Verdict::Fetched(value) if kind.is_atomic() => (Status::Success, value, 0),
+        let (report, landed) = match verdict {
+            Verdict::Done if !receives && !kind.is_atomic() => {
+                (Report::success(kind, size as u64), size)
+            }
+            Verdict::Fetched(value) if kind.is_atomic() => (Report::success(kind, value), 0),
             Verdict::Received { len, solicited } if receives && len as usize <= size => {
                 self.unsolicited = !solicited;
-                (Status::Success, len.into(), len as usize)
+                (Report::success(kind, len.into()), len as usize)
             }
             Verdict::Notified { len, immediate, solicited } if receives => {
                 self.unsolicited = !solicited;
-                (Status::Success, u64::from(immediate) << 32 | u64::from(len), 0)
+                (Report::notified(len, immediate), 0)
             }
-            Verdict::Failed(fault, code) => (Status::Failed(fault), code.into(), 0),
-            Verdict::Flushed => (Status::Flushed, 0, 0),
+            Verdict::Failed(fault, code) => (Report::failed(kind, fault, code), 0),
+            Verdict::Flushed => (Report::flushed(kind), 0),
             _ => return None,
         };
         if landed != size && kind.fills() {
             self.post.buffers.fill_to(landed);
         }
-        self.has_immediate = matches!(verdict, Verdict::Notified { .. });
-        (self.status, self.value) = (Some(status), value);
-        self.status
+        self.report = Some(report);
+        Some(report.status())
+    }
+
+    #[inline(always)]
+    pub(crate) fn status(&self) -> Option<Status> {
+        self.report.map(Report::status)
     }
 
     /// Takes finished work out, and leaves the slot vacant.
     #[inline(always)]
     pub(crate) fn vacate(&mut self) -> Done {
-        Done {
-            buffers: mem::take(&mut self.post.buffers),
-            cookie: self.post.cookie,
-            value: self.value,
-            kind: self.operation().kind(),
-            status: self.status.unwrap_or(Status::Flushed),
-            has_immediate: self.has_immediate,
-        }
+        let Some(report) = self.report else { unreachable!("the work is unfinished") };
+        Done { buffers: mem::take(&mut self.post.buffers), cookie: self.post.cookie, report }
     }
 
     /// What to do.
