@@ -15,25 +15,25 @@ const ROOM: usize = 64;
 /// Makes about a hundred random calls on `rig`: connects, accepts, rejects, posts of every kind
 /// that the adapter declares, splits, merges, disconnects and drops.
 ///
-/// Now and then it calls `disturb` with a random number, to inject one of the transport's faults.
+/// After each it calls `between` with a random number, to move a virtual clock or inject a fault.
 /// It never sleeps, so under manual progress a deterministic provider replays a seed exactly.
 ///
 /// # Errors
 ///
 /// The first broken promise.
-pub fn workload(rig: &mut Rig, seed: u64, mut disturb: impl FnMut(u64)) -> Checked {
+pub fn workload(rig: &mut Rig, seed: u64, mut between: impl FnMut(u64)) -> Checked {
     let mut run = Run::new(rig, seed)?;
     for _ in 0..STEPS {
         match run.dice.below(100) {
-            0..45 => run.post()?,
-            45..75 => run.advance()?,
-            75..85 => run.take()?,
-            85..90 => run.split()?,
-            90..93 => run.merge()?,
-            93..96 => run.dial()?,
-            96..98 => run.hang_up(),
-            _ => disturb(run.dice.roll()),
+            0..50 => run.post()?,
+            50..72 => run.advance()?,
+            72..84 => run.take()?,
+            84..91 => run.split()?,
+            91..94 => run.merge()?,
+            94..98 => run.dial()?,
+            _ => run.hang_up(),
         }
+        between(run.dice.roll());
     }
     Ok(())
 }
@@ -51,7 +51,7 @@ struct Run<'a> {
 impl<'a> Run<'a> {
     fn new(rig: &'a mut Rig, seed: u64) -> Checked<Self> {
         let (mut queues, mut exposed) = (vec![rig.new_queue(1), rig.new_queue(4)], Vec::new());
-        queues.iter().try_for_each(|&queue| rig.attend_to(queue, Attention::Driving))?;
+        queues.iter().try_for_each(|&queue| rig.attend_to(queue, Attention::Reading))?;
         let access = crate::scenarios::declared_access(rig);
         for host in [CLIENT, SERVER] {
             queues.extend(StreamKind::ALL.map(|kind| rig.route(host, kind)));
@@ -77,9 +77,13 @@ impl<'a> Run<'a> {
         Ok(end)
     }
 
+    /// Mostly one that has not ended, since those only refuse.
     fn any_end(&mut self) -> Option<End> {
-        let alive: Vec<_> = self.rig.ends().filter(|&end| !self.rig.is_dropped(end)).collect();
-        (!alive.is_empty()).then(|| self.dice.pick(&alive))
+        let (rig, ended_too) = (&*self.rig, self.dice.one_in(8));
+        let fits =
+            |&end: &End| !rig.is_dropped(end) && (ended_too || rig[end].state() != State::Ended);
+        let ends = Vec::from_iter(rig.ends().filter(fits));
+        (!ends.is_empty()).then(|| self.dice.pick(&ends))
     }
 
     fn dial(&mut self) -> Checked {

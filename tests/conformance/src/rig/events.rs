@@ -32,8 +32,15 @@ impl Rig {
             if let Some(found) = look(self) {
                 return Ok(found);
             }
-            ensure!(started.elapsed() < patience * ENDLESS, "events keep coming, but not {what}");
+            ensure!(
+                started.elapsed() < patience * ENDLESS,
+                "other events keep coming, in the wait for {what}"
+            );
             if self.sweep()? {
+                continue;
+            }
+            if let Some(step) = &self.step {
+                ensure!(step(), "nothing is left to happen, in the wait for {what}");
                 continue;
             }
             let asleep = Instant::now();
@@ -73,6 +80,10 @@ impl Rig {
     }
 
     fn sleep(&self, time: Duration) -> Checked {
+        if let Some(step) = &self.step {
+            step();
+            return Ok(());
+        }
         match self.set.wait(Some(time)) {
             Ok(_) | Err(Error::TimedOut) => Ok(()),
             Err(error) => Err(error.into()),

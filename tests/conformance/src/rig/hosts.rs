@@ -76,8 +76,12 @@ pub(super) struct QueueState {
 
 impl Rig {
     /// Opens a further adapter.
-    pub fn open_host(&mut self, progress: Progress) -> Checked<Host> {
-        let adapter = self.open_adapter(progress)?;
+    pub(crate) fn open_host(&mut self, progress: Progress) -> Checked<Host> {
+        self.adopt(self.open_adapter(progress)?)
+    }
+
+    /// Takes in a further adapter.
+    pub fn adopt(&mut self, adapter: Adapter) -> Checked<Host> {
         let host =
             self.add_host(adapter.clone(), adapter.lane().clone(), adapter.zone().clone())?;
         let errors = self.evd(self.route(host, StreamKind::Errors));

@@ -11,7 +11,7 @@ mod posts;
 
 use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
 
-use dapl_evd::{Adapter, Disconnect, Incoming, Info, Progress, Result, WaitSet};
+use dapl_evd::{Adapter, Disconnect, Error, Incoming, Info, Progress, Result, WaitSet};
 
 use self::{
     ends::EndState,
@@ -25,7 +25,7 @@ pub use self::{
     posts::Done,
 };
 pub(crate) use self::{journal::Journal, op::pattern};
-use crate::{Checked, Checker, Failure, Promise};
+use crate::{Checked, Checker, Failure, Kit, Promise};
 
 pub(crate) type Opener = Arc<dyn Fn(Progress) -> Result<Adapter> + Send + Sync>;
 
@@ -79,6 +79,7 @@ pub struct Rig {
     open: Opener,
     mode: Mode,
     patience: Duration,
+    step: Option<Box<dyn Fn() -> bool>>,
     journal: Journal,
     checker: Checker,
     set: WaitSet,
@@ -91,13 +92,13 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Opens the two adapters. A wait fails after `patience` without an event.
-    pub fn new(
-        open: impl Fn(Progress) -> Result<Adapter> + Send + Sync + 'static,
-        mode: Mode,
-        patience: Duration,
-    ) -> Checked<Self> {
-        Self::open(Arc::new(open), mode, patience, Journal::default())
+    /// A rig over two adapters, with the kit's default patience.
+    pub fn new(client: &Adapter, server: &Adapter, layout: Layout) -> Checked<Self> {
+        let (progress, patience) = (client.progress(), Kit::PATIENCE);
+        let no_more = Arc::new(|_| Err(Error::InvalidArgument("this rig opens no adapter")));
+        let mut rig = Self::empty(no_more, Mode { layout, progress }, patience, Journal::default());
+        [client, server].into_iter().try_for_each(|it| rig.adopt(it.clone()).map(drop))?;
+        Ok(rig)
     }
 
     pub(crate) fn open(
@@ -106,10 +107,17 @@ impl Rig {
         patience: Duration,
         journal: Journal,
     ) -> Checked<Self> {
-        let mut rig = Self {
+        let mut rig = Self::empty(open, mode, patience, journal);
+        [CLIENT, SERVER].into_iter().try_for_each(|_| rig.open_host(mode.progress).map(drop))?;
+        Ok(rig)
+    }
+
+    fn empty(open: Opener, mode: Mode, patience: Duration, journal: Journal) -> Self {
+        Self {
             open,
             mode,
             patience,
+            step: None,
             journal,
             checker: Checker::default(),
             set: WaitSet::new(),
@@ -118,11 +126,14 @@ impl Rig {
             posts: Vec::new(),
             queues: Vec::new(),
             hosts: Vec::new(),
-        };
-        for _ in [CLIENT, SERVER] {
-            rig.open_host(mode.progress)?;
         }
-        Ok(rig)
+    }
+
+    /// For a transport on a virtual clock: calls `step` where it would sleep. A wait fails when
+    /// that returns false, for nothing being left to happen.
+    pub fn stepped_by(mut self, step: impl Fn() -> bool + 'static) -> Self {
+        self.step = Some(Box::new(step));
+        self
     }
 
     /// Runs a scenario, and then ends whatever it left open. A failure comes with the events seen.

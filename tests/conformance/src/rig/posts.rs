@@ -189,6 +189,11 @@ impl Rig {
         self.posts[cookie as usize].done.as_ref()
     }
 
+    /// Every completion that has been taken, by cookie.
+    pub fn completions(&self) -> impl Iterator<Item = &Done> {
+        self.posts.iter().filter_map(|post| post.done.as_ref())
+    }
+
     /// Waits for a post's completion.
     pub fn completion(&mut self, cookie: u64) -> Checked<Done> {
         self.until(format_args!("post {cookie} to end"), |rig| rig.done(cookie).cloned())

@@ -56,8 +56,8 @@ fn trespass_on(
 ) -> Checked {
     let behind = rig.post(server, Op::receive(8))?;
     let (posts, _) = rig.post_batch(client, vec![operation(right, on), Op::send(8)])?;
-    let endings = [rig.ends_in(client, GONE)?, rig.ends_in(server, GONE)?];
     rig.all_flush([behind])?;
+    let endings = [rig.ends_in(client, GONE)?, rig.ends_in(server, GONE)?];
 
     let (status, delivery) =
         (rig.completion(posts[0])?.status, declares(rig, Capabilities::DELIVERY));

@@ -40,7 +40,7 @@ scenarios! {
 
 /// Microseconds before each message. They straddle the moment when a waiter stops spinning.
 const PAUSES: [u64; 16] =
-    [2000, 0, 20, 40, 60, 70, 80, 90, 100, 110, 120, 140, 170, 200, 400, 2000];
+    [3000, 0, 20, 40, 60, 70, 80, 90, 100, 110, 120, 140, 170, 200, 400, 3000];
 
 /// Has a thread take messages with `sleep`, as the only consumer of `host`.
 fn wakes(rig: &mut Rig, host: Host, sleep: fn(&Evd, Duration) -> Result<Event>) -> Checked {
@@ -63,8 +63,9 @@ fn wakes(rig: &mut Rig, host: Host, sleep: fn(&Evd, Duration) -> Result<Event>) 
         })
     });
     for pause in PAUSES.map(Duration::from_micros) {
-        // A sleep would overshoot the short pauses.
+        // A sleep would overshoot the short pauses. The long ones must leave the sleeper a core.
         let started = Instant::now();
+        thread::sleep(pause.saturating_sub(Duration::from_millis(1)));
         while started.elapsed() < pause {
             std::hint::spin_loop();
         }

@@ -1,0 +1,69 @@
+//! The example's wire, with a defect in what it sends.
+
+#[path = "../../../../../examples/provider/wire.rs"]
+mod sound;
+
+use std::{
+    cell::{Cell, RefCell},
+    task::Waker,
+};
+
+pub(super) use self::sound::{Frame, Message};
+use super::Defect;
+
+/// Which message or acknowledgement of a wire goes wrong, counting from 1.
+const VICTIM: usize = 4;
+
+thread_local! {
+    /// The defect of the wires that this thread makes next.
+    pub(super) static NEXT: Cell<Defect> = const { Cell::new(Defect::None) };
+}
+
+pub(super) struct Wire {
+    sound: sound::Wire,
+    defect: Defect,
+    messages: Cell<usize>,
+    acknowledgements: Cell<usize>,
+    held: RefCell<Option<Frame>>,
+}
+
+impl Wire {
+    pub(super) fn pair() -> [Self; 2] {
+        sound::Wire::pair().map(|sound| {
+            let (messages, acknowledgements, held) = Default::default();
+            Self { sound, defect: NEXT.get(), messages, acknowledgements, held }
+        })
+    }
+
+    pub(super) fn attach(&self, waker: &Waker) {
+        self.sound.attach(waker);
+    }
+
+    pub(super) fn receive(&self) -> Option<Frame> {
+        self.sound.receive()
+    }
+
+    pub(super) fn send(&self, mut frame: Frame) {
+        let is_victim = |count: &Cell<usize>| count.replace(count.get() + 1) + 1 == VICTIM;
+        let victim = match frame {
+            Frame::Message(_) => is_victim(&self.messages),
+            Frame::Landed => is_victim(&self.acknowledgements),
+            _ => false,
+        };
+        match (self.defect, &mut frame, victim) {
+            (Defect::LosesAMessage, Frame::Message(_), true) => return,
+            (Defect::LosesACompletion, Frame::Landed, true) => return,
+            (Defect::RepeatsAMessage, Frame::Message(message), true) => {
+                self.sound.send(Frame::Message(message.clone()));
+            }
+            (Defect::FlipsABit, Frame::Message(message), true) => message.bytes[0] ^= 1,
+            (Defect::SwapsTwoMessages, Frame::Message(_), true) => {
+                return *self.held.borrow_mut() = Some(frame);
+            }
+            (Defect::PadsPrivateData, Frame::Accept(data), _) => data.push(0),
+            (Defect::SolicitsEverything, Frame::Message(message), _) => message.solicited = true,
+            _ => {}
+        }
+        [frame].into_iter().chain(self.held.take()).for_each(|frame| self.sound.send(frame));
+    }
+}

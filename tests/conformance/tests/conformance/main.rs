@@ -1,0 +1,8 @@
+//! The kit on the providers of this workspace, on broken ones, and with sim's faults.
+
+mod defects;
+mod faults;
+mod manual;
+mod providers;
+mod seeds;
+mod world;
