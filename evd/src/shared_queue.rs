@@ -235,6 +235,11 @@ impl SharedCore {
         self.device.as_ref().and_then(|_| self.state.lock().remove(slot as usize, after))
     }
 
+    /// A starved connection has ended.
+    pub(crate) fn forget(&self, id: EndpointId) {
+        self.state.lock().starved.retain(|starved| starved.2 != id);
+    }
+
     /// Rings the doorbells of starved connections, for as long as there are receives for them.
     fn feed_starved(&self) {
         loop {

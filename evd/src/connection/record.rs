@@ -10,7 +10,7 @@ use super::sequencer::{Due, Sequencer, Side, Volume};
 use crate::{
     EndpointId, Error, Flags, Info, Post, Result, StreamKind, Zone,
     completion::Done,
-    dispatch::{Body, Port, Pusher, Source},
+    dispatch::{Body, Port, Pusher, Queue, Source},
     progress::{Aftermath, LaneCore},
     provider::{ConnectionKey, Settings},
     shared_queue::SharedCore,
@@ -205,16 +205,18 @@ impl Record {
         run: &mut VecDeque<Body>,
         clock: &mut u64,
         after: &mut Aftermath,
-    ) {
-        if !run.is_empty() {
+    ) -> Option<Arc<Queue>> {
+        let queue = (!run.is_empty()).then(|| {
             port.push(after, |queue, _| {
                 queue.synchronise(*clock);
                 run.drain(..).for_each(|body| queue.push_unhandled(body));
                 *clock = queue.synchronise(0);
             });
-        }
+            port.queue().clone()
+        });
         self.ports[kind as usize] = Some(port).filter(|_| !self.sequencer.is_finished());
         self.held = None;
+        queue
     }
 }
 

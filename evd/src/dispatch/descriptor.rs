@@ -27,7 +27,11 @@ use crate::{
 /// it. Linux then allows about 100 descriptors on one lane, so use one for a whole
 /// [`WaitSet`](crate::WaitSet) rather than one per EVD.
 #[derive(Clone)]
-pub struct Descriptor(Arc<Poller>);
+pub struct Descriptor {
+    poller: Arc<Poller>,
+    /// Closing it would take it out of the poller, which must stay readable after its EVD has gone.
+    _flag: Arc<Bell>,
+}
 
 opaque_debug!(Descriptor);
 
@@ -44,9 +48,9 @@ impl Descriptor {
         let (poller, flag) = (Arc::new(Poller::new()?), Arc::new(Bell::new()?));
         poller.add(flag.watched())?;
         let descriptor = slot.get_or_init(|| {
-            install(flag);
+            install(flag.clone());
             feeders.set_poller(poller.clone());
-            Self(poller)
+            Self { poller, _flag: flag }
         });
         Ok(descriptor.clone())
     }
@@ -54,7 +58,7 @@ impl Descriptor {
 
 impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.fd()
+        self.poller.fd()
     }
 }
 

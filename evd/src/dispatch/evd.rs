@@ -247,9 +247,9 @@ impl Evd {
         relocate(self.queue(), into.queue(), Some(&Vec::from_iter(streams)))
     }
 
-    /// Moves every stream of `other` into this EVD, its software events included, interleaving
-    /// what is queued in the order that it happened. Merging what was just split restores each
-    /// connection's order exactly.
+    /// Moves every stream of `other` into this EVD, its software events included. What is queued
+    /// is interleaved so that each stream, and each connection across its streams, is in the order
+    /// that it happened: merging what was just split restores that exactly.
     ///
     /// # Errors
     ///

@@ -30,5 +30,5 @@ pub(crate) use self::{
     entry::{Body, Tallies, Tally},
     queue::{Pusher, Queue},
     route::{Notices, Port, Source, Traits},
-    upcall::in_upcall,
+    upcall::{finish_upcalls, in_upcall},
 };

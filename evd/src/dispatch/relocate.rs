@@ -94,8 +94,10 @@ pub(super) fn relocate(
     if any_loud {
         to.queue.announce(&mut to.tail, &mut after);
     }
+    let target = to.queue;
     drop((from, to));
     after.run();
+    target.run_backlog();
     Ok(())
 }
 

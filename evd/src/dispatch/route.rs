@@ -104,6 +104,18 @@ impl Source {
         });
     }
 
+    /// Ends the stream, if it has not ended. Its queued events stay.
+    pub(super) fn end(&self) {
+        // Held so that the lane cannot be freed under the queue's locks.
+        let (lane, mut route) = (self.traits.lane.upgrade(), self.current());
+        if !route.ended {
+            self.with_tail(&mut route, |route, tail| {
+                let mut after = Aftermath::default();
+                Pusher::new(&route.queue, tail, route.index, &mut after).end(self, lane.as_ref());
+            });
+        }
+    }
+
     pub(super) fn current(&self) -> Route {
         self.route.lock().clone()
     }
@@ -188,6 +200,11 @@ impl Port {
         self.push(after, |pusher, _| pusher.push(false, || body));
     }
 
+    /// The queue that the last push went to.
+    pub(crate) fn queue(&self) -> &Arc<Queue> {
+        &self.route.queue
+    }
+
     /// Whether the stream's events go to a handler, without taking a lock. It may be out of date.
     #[inline]
     pub(crate) fn seems_handled(&self) -> bool {
@@ -197,11 +214,7 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        // Held so that the lane cannot be freed under the queue's locks.
-        let lane = self.source.traits.lane.upgrade();
-        if !self.source.route.lock().ended {
-            self.push(&mut Aftermath::default(), |queue, source| queue.end(source, lane.as_ref()));
-        }
+        self.source.end();
     }
 }
 

@@ -13,8 +13,8 @@ use std::{
 
 use super::{Body, Port, Queue};
 use crate::{
-    AsyncEvent, Completion, ConnectionEvent, Error, Event, Incoming, Result,
-    progress::{Aftermath, Deferred},
+    AsyncEvent, Change, Completion, ConnectionEvent, Error, Event, Incoming, Result,
+    progress::{Aftermath, Deferred, LaneCore, Parker},
     sync::{
         RwLock,
         atomic::{
@@ -30,8 +30,19 @@ use crate::{
 ///
 /// # Where calls run
 ///
-/// On the thread that drives the lane, which may be the adapter's helper; never inside a post. No
-/// lock is held that the calls below need. One connection's calls never overlap, even across EVDs.
+/// On the thread that drives the lane: the adapter's helper, or one that waits, dequeues or polls.
+/// Never inside a post, and with no lock held that the calls below need. A thread that drives may
+/// so run the handler, or wait for its turn to: it must not hold a lock that the handler takes.
+///
+/// Events that were queued when the handler or its policy was set, or that a split brings, are
+/// handled by the thread that makes that call. Software events are handled by the next thread to
+/// drive the EVD or one of its lanes; if no lane feeds it, the program must wait on it.
+///
+/// # Order
+///
+/// A connection's calls come in its order and never overlap, even across EVDs. The exception is
+/// events that were already queued: they keep their order on their own EVD, and are, as for any
+/// queue, not waited for by calls on another.
 ///
 /// # What a call may do
 ///
@@ -106,12 +117,23 @@ pub(super) struct Gate {
 thread_local! {
     #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
     static IN_UPCALL: Cell<bool> = Cell::new(false);
+    #[allow(clippy::missing_const_for_thread_local, reason = "as above")]
+    static CLOSED_LANES: Cell<Vec<Arc<LaneCore>>> = Cell::new(Vec::new());
 }
 
 /// Whether this thread is inside a call to a handler.
 #[inline]
 pub(crate) fn in_upcall() -> bool {
     IN_UPCALL.with(Cell::get)
+}
+
+/// Makes a closed lane's last upcalls: now, or once this thread's own upcall has returned.
+pub(crate) fn finish_upcalls(lane: &Arc<LaneCore>) {
+    if !in_upcall() {
+        return lane.finish_upcalls();
+    }
+    // This fails only while the thread is exiting.
+    let _ = CLOSED_LANES.try_with(|lanes| lanes.set([lanes.take(), vec![lane.clone()]].concat()));
 }
 
 impl Gate {
@@ -142,6 +164,7 @@ impl Gate {
     /// Runs `calls` with the handler, once it is this thread's turn.
     #[inline]
     fn enter(&self, exclusive: bool, calls: impl FnOnce(&dyn Handler)) {
+        Parker::stand_down_current();
         let run = |handler: &Option<Box<dyn Handler>>| {
             IN_UPCALL.with(|flag| flag.set(true));
             handler.as_deref().map(calls);
@@ -153,8 +176,9 @@ impl Gate {
             run(&self.handler.read().unwrap_or_else(PoisonError::into_inner));
         }
         self.release_if_shut();
+        let closed = CLOSED_LANES.try_with(Cell::take).unwrap_or_default();
+        closed.iter().for_each(|lane| lane.finish_upcalls());
     }
-
     #[inline]
     fn call(&self, handler: &dyn Handler, event: Event) {
         let outcome = catch_unwind(AssertUnwindSafe(|| match event {
@@ -180,8 +204,10 @@ impl Queue {
         if in_upcall() {
             return Err(Error::InUpcall);
         }
-        // Ends the runs of calls that are under way, so that the lock comes soon.
-        self.switch(|_| Ok(0))?;
+        // A replacement leaves the gate open meanwhile, or a waiter would get the handler's events.
+        if new.is_none() {
+            self.switch(|_| Ok(0))?;
+        }
         let (mut handler, policy) = new.unzip();
         let mut slot = self.gate.handler.write().unwrap_or_else(PoisonError::into_inner);
         let switched = self.switch(|_| Ok(policy.map_or(0, |policy| INSTALLED | policy.bits())));
@@ -280,8 +306,13 @@ impl Port {
                     && source.follows(route)
                     && let Some(body) = run.pop_front()
                 {
-                    if let Body::Completion(_) = body {
-                        source.count_bypassed();
+                    match &body {
+                        Body::Completion(_) => source.count_bypassed(),
+                        // So that the handler can close its EVD, as a consumer of the queue could.
+                        Body::Connection(notice) if notice.change != Change::Established => {
+                            source.end()
+                        }
+                        _ => {}
                     }
                     gate.call(handler, body.into_event(source.traits.origin));
                 }

@@ -3,8 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{
-    AtomicU8,
-    Ordering::{Acquire, Relaxed, Release},
+    Ordering::{Acquire, Release},
     fence,
 };
 
@@ -18,28 +17,43 @@ use std::sync::atomic::{
 #[inline]
 pub unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
     fence(Release);
-    #[cfg(target_arch = "x86_64")]
-    if len >= 16 {
-        // SAFETY: the caller vouches for both ranges. The instruction moves each byte once, and
-        // the compiler assumes nothing about what it finds.
-        unsafe {
-            std::arch::asm!(
-                "rep movsb",
-                inout("rsi") from => _,
-                inout("rdi") to => _,
-                inout("rcx") len => _,
-                options(nostack, preserves_flags),
-            );
+    // SAFETY: passed on from the caller.
+    unsafe { copy(from, to, len) };
+    fence(Acquire);
+}
+
+/// In assembly, the compiler assumes nothing about the bytes, not even the size of the atomics that
+/// race with the copy.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::asm;
+
+    // SAFETY: the caller vouches for both ranges, and each instruction stays within them.
+    unsafe {
+        match len {
+            // `rep movsb` takes some tens of cycles to start.
+            0..8 => (0..len).for_each(|at| {
+                asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg_byte) _, in(reg) from.add(at),
+                    in(reg) to.add(at), options(nostack, preserves_flags));
+            }),
+            _ => asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _,
+                inout("rcx") len => _, options(nostack, preserves_flags)),
         }
-        return fence(Acquire);
     }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
     for at in 0..len {
         // SAFETY: `at` is within both ranges. A relaxed load is allowed on read-only memory.
         let (from, to) =
             unsafe { (&*from.add(at).cast::<AtomicU8>(), AtomicU8::from_ptr(to.add(at))) };
         to.store(from.load(Relaxed), Relaxed);
     }
-    fence(Acquire);
 }
 
 #[cfg(test)]

@@ -1,6 +1,12 @@
 //! Work that must wait until every lock is released.
 
-use std::{cell::Cell, mem, sync::Arc, task::Waker};
+use std::{
+    cell::Cell,
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    task::Waker,
+};
 
 use super::Parker;
 use crate::{Buffers, dispatch::Queue, sync::thread_local};
@@ -13,6 +19,18 @@ pub(crate) enum Deferred {
     Backlog(Arc<Queue>),
     Release(Buffers),
     Discard(Box<dyn Send>),
+}
+
+impl Deferred {
+    fn run(self) {
+        match self {
+            Self::Unpark(parker) => parker.unpark(),
+            Self::Wake(waker) => waker.wake(),
+            Self::Backlog(queue) => queue.feeders.request_backlog(&queue),
+            Self::Release(buffers) => drop(buffers),
+            Self::Discard(value) => drop(value),
+        }
+    }
 }
 
 /// Collected under locks, and [`run`](Self::run) after them.
@@ -59,12 +77,9 @@ impl Aftermath {
 
     fn run_all(&mut self) {
         for deferred in self.0.drain(..) {
-            match deferred {
-                Deferred::Unpark(parker) => parker.unpark(),
-                Deferred::Wake(waker) => waker.wake(),
-                Deferred::Backlog(queue) => queue.feeders.request_backlog(&queue),
-                Deferred::Release(buffers) => drop(buffers),
-                Deferred::Discard(value) => drop(value),
+            // A waker or a drop that panics must not cost the others their wake-ups.
+            if catch_unwind(AssertUnwindSafe(|| deferred.run())).is_err() {
+                tracing::error!("a waker, or the owner of registered memory, panicked");
             }
         }
         // This fails only while the thread is exiting.

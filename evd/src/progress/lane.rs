@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Error, Result,
     adapter::AdapterCore,
-    dispatch::{Body, Queue, in_upcall},
+    dispatch::{Body, Queue, finish_upcalls, in_upcall},
     os::{Bell, Signals},
     provider::{Context, Driver, Readiness, Retired},
     sync::{
@@ -45,7 +45,6 @@ pub(crate) struct LaneCore {
 }
 
 pub(crate) struct State {
-    // Fields drop in order: the driver stops using buffers before the context frees them.
     pub(crate) driver: Box<dyn Driver>,
     pub(crate) context: Context,
     watch: Watch,
@@ -177,13 +176,17 @@ impl LaneCore {
     fn run_upcalls<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         let mut run = mem::take(&mut state.run);
         // Bounded, since a handler's posts can complete at once and would starve the transport.
-        for _ in 0..state.context.upcall_budget() {
-            let Some((loan, mut port)) = state.context.begin_upcall(&mut run) else { break };
+        let mut budget = state.context.upcall_budget();
+        while (budget > 0 || state.context.closed)
+            && let Some((loan, mut port)) = state.context.begin_upcall(&mut run)
+        {
+            budget = budget.saturating_sub(1);
             self.unlock(state);
             port.upcall(&mut run);
             state = self.lock();
             let State { driver, context, .. } = &mut *state;
-            context.end_upcall(loan, port, &mut run);
+            // The stream may be ending, and with it the queue's last link to any lane.
+            context.end_upcall(loan, port, &mut run).inspect(|queue| self.request_backlog(queue));
             context.settle(&mut **driver);
         }
         state.run = run;
@@ -228,8 +231,8 @@ impl LaneCore {
     }
 
     /// Returns whether another consumer drove the lane while the seated thread slept.
-    pub(super) fn rise(&self) -> bool {
-        self.with(|state| state.watch.rise())
+    pub(super) fn rise(&self, parker: &Arc<Parker>) -> bool {
+        self.with(|state| state.watch.rise(parker))
     }
 
     pub(super) fn leave(&self, parker: &Arc<Parker>) {
@@ -275,12 +278,33 @@ impl LaneCore {
     }
 
     /// Drops the driver, and ends every connection and listener at once.
-    pub(crate) fn close(&self) {
+    pub(crate) fn close(self: &Arc<Self>) {
         let mut state = self.lock();
-        // Dropped under the lock: no buffer may come back while the driver can still touch it.
-        state.driver = Box::new(Retired);
+        state.retire();
         self.signals.retire_device();
-        state.context.close();
-        self.poll(state, Grip::Touch);
+        self.unlock(state);
+        finish_upcalls(self);
+    }
+
+    /// Makes every upcall that is left on a closed lane, which no helper will drive again.
+    pub(crate) fn finish_upcalls(&self) {
+        self.poll(self.lock(), Grip::Touch);
+    }
+}
+
+impl State {
+    fn retire(&mut self) {
+        // First, since no buffer may come back while the driver can still touch it.
+        self.driver = Box::new(Retired);
+        self.context.close();
+    }
+}
+
+impl Drop for State {
+    /// No EVD is listening any more, but flushing frees the slots of shared queues.
+    fn drop(&mut self) {
+        self.retire();
+        self.context.settle(&mut *self.driver);
+        self.context.after.run();
     }
 }

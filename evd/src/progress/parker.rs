@@ -2,10 +2,14 @@
 
 use std::{
     mem,
-    sync::{Arc, PoisonError},
+    sync::{
+        Arc, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
+use super::LaneCore;
 use crate::{
     Result,
     os::{self, Signals},
@@ -17,6 +21,10 @@ use crate::{
 pub(crate) struct Parker {
     state: Mutex<State>,
     changed: Condvar,
+    /// Whether `lanes` has any. Only the parker's own thread uses these two.
+    enlisted: AtomicBool,
+    /// The lanes where the thread has the seat, or stands by for it.
+    lanes: Mutex<Vec<Arc<LaneCore>>>,
 }
 
 #[derive(Default)]
@@ -36,6 +44,33 @@ thread_local! {
 impl Parker {
     pub(super) fn current() -> Arc<Self> {
         CURRENT.try_with(Arc::clone).unwrap_or_default()
+    }
+
+    /// Takes the seat of `lane` and arms it, or stands by. Returns whether the thread has the seat.
+    pub(super) fn enlist(self: &Arc<Self>, lane: &Arc<LaneCore>) -> bool {
+        let mut lanes = self.lanes.lock();
+        if !lanes.iter().any(|other| Arc::ptr_eq(other, lane)) {
+            lanes.push(lane.clone());
+        }
+        drop(lanes);
+        self.enlisted.store(true, Relaxed);
+        lane.sit(self)
+    }
+
+    /// Hands on every seat that the thread has, or was woken to take.
+    #[inline]
+    pub(super) fn stand_down(self: &Arc<Self>) {
+        if self.enlisted.load(Relaxed) {
+            self.enlisted.store(false, Relaxed);
+            std::iter::from_fn(|| self.lanes.lock().pop()).for_each(|lane| lane.leave(self));
+        }
+    }
+
+    /// The thread is about to run a handler, which may take any time, so others must watch.
+    #[inline]
+    pub(crate) fn stand_down_current() {
+        // This fails only while the thread is exiting.
+        let _ = CURRENT.try_with(Self::stand_down);
     }
 
     pub(crate) fn unpark(&self) {

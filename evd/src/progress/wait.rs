@@ -176,13 +176,15 @@ impl<F: Feed + ?Sized> Waiter<'_, F> {
 
     fn sleep(&mut self, parker: &Arc<Parker>, deadline: Option<Instant>) -> Result<()> {
         let seated: SmallVec<[_; 8]> =
-            self.lanes.iter().filter(|lane| self.minds(lane) && lane.sit(parker)).collect();
+            self.lanes.iter().filter(|lane| self.minds(lane) && parker.enlist(lane)).collect();
         let signals: SmallVec<[_; 8]> = seated.iter().map(|lane| &lane.signals).collect();
         parker.park(&signals, deadline)?;
-        self.disturbed = seated.iter().fold(false, |contested, lane| contested | lane.rise());
+        self.disturbed = seated.iter().fold(false, |contested, lane| contested | lane.rise(parker));
         if self.disturbed {
             self.contests = self.contests.saturating_add(1);
-            self.lanes.iter().filter(|lane| !self.minds(lane)).for_each(|lane| lane.leave(parker));
+            if self.contests == PATIENCE {
+                parker.stand_down();
+            }
         }
         Ok(())
     }
@@ -193,7 +195,7 @@ impl<F: Feed + ?Sized> Drop for Waiter<'_, F> {
     fn drop(&mut self) {
         if let Some(parker) = &self.parker {
             self.feed.unsubscribe(parker);
-            self.lanes.iter().for_each(|lane| lane.leave(parker));
+            parker.stand_down();
         }
     }
 }

@@ -58,8 +58,8 @@ impl Watch {
     }
 
     /// The seated thread is awake, and keeps its seat. Returns whether its sleep was contested.
-    pub(super) fn rise(&mut self) -> bool {
-        self.seat.as_mut().is_some_and(|seat| {
+    pub(super) fn rise(&mut self, parker: &Arc<Parker>) -> bool {
+        self.seat.as_mut().filter(|seat| Arc::ptr_eq(&seat.parker, parker)).is_some_and(|seat| {
             seat.asleep = false;
             seat.contested
         })

@@ -12,7 +12,7 @@ use crate::{
     Address, AsyncKind, Disconnect, EndpointId, StreamKind,
     adapter::AdapterCore,
     connection::{Delivery, Record},
-    dispatch::{Body, Port},
+    dispatch::{Body, Port, Queue},
     error::opaque_debug,
     listener::Listening,
     progress::{Aftermath, LaneCore},
@@ -128,7 +128,15 @@ impl Context {
             match self.records[index].deliver(&mut self.clock, &self.lane, &mut self.after) {
                 Delivery::UpToDate => {}
                 Delivery::NeedsUpcall => self.upcalls.push_back(key),
-                Delivery::Finished => self.after.discard(self.records.remove(index)),
+                Delivery::Finished => {
+                    let record = self.records.remove(index);
+                    record
+                        .shared
+                        .iter()
+                        .filter(|_| record.starved)
+                        .for_each(|queue| queue.forget(record.id));
+                    self.after.discard(record);
+                }
             }
         }
         self.touched.clear();
@@ -155,15 +163,15 @@ impl Context {
         Some(((key, kind), port))
     }
 
-    /// Takes the port back, and queues whatever the handler did not get.
+    /// Takes the port back, and queues whatever the handler did not get. Returns where, if any.
     pub(crate) fn end_upcall(
         &mut self,
         (key, kind): (ConnectionKey, StreamKind),
         port: Port,
         run: &mut VecDeque<Body>,
-    ) {
-        self.records[key.0 as usize].end_upcall(kind, port, run, &mut self.clock, &mut self.after);
+    ) -> Option<Arc<Queue>> {
         self.touch(key);
+        self.records[key.0 as usize].end_upcall(kind, port, run, &mut self.clock, &mut self.after)
     }
 
     /// Ends everything. The driver must be gone.

@@ -5,6 +5,7 @@
 mod evd;
 #[path = "../support/mod.rs"]
 mod support;
+mod upcalls;
 mod wait_set;
 
 use std::{
