@@ -1,7 +1,7 @@
 //! Every interleaving of the real waiting, waking, hand-over and split code, up to a bound on
 //! preemptions. No wait here has a timeout, so a lost wake-up is a deadlock, which loom reports.
 //!
-//! Run it with `RUSTFLAGS='--cfg loom' cargo test -p dapl-evd --release --test loom`.
+//! Run it with `RUSTFLAGS='--cfg loom' cargo test -p dapl-evd --profile loom --test loom`.
 
 #![cfg(loom)]
 
