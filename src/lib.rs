@@ -1,4 +1,41 @@
 //! One ordered stream of events for RDMA programs.
+//!
+//! [`open`] an [`Adapter`], make an [`Evd`], and route [`Endpoint`]s and [`Listener`]s to it. Their
+//! connection, completion and async [`Event`]s then come in one order that holds on every
+//! transport: established; successes; the failure, if any; flushes; one final event.
+//!
+//! ```
+//! use dapl::{Evd, Event, Outcome};
+//!
+//! let adapter = dapl::open("tcp:127.0.0.1")?;
+//! let (evd, pool) = (Evd::new(16), adapter.pool(2, 4096)?);
+//! let listener = adapter.listen(0, &evd)?;
+//! let (client, server) = (adapter.endpoint(&evd).build()?, adapter.endpoint(&evd).build()?);
+//! server.recv(pool.get()?)?;
+//! client.connect(adapter.info().address, listener.qualifier(), &[])?;
+//! client.send(pool.copy_of(b"hello")?)?;
+//! let message = loop {
+//!     match evd.wait(None)? {
+//!         Event::Incoming(incoming) => incoming.accept(&server, &[])?,
+//!         Event::Completion(done) => if let Outcome::Received(message) = done.outcome() {
+//!             break message;
+//!         },
+//!         _ => {}
+//!     }
+//! };
+//! assert_eq!(message.to_vec(), b"hello");
+//! # Ok::<(), dapl::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Post work | [`Post`], [`Endpoint::post_batch`], [`SharedQueue`] |
+//! | Hold memory | [`Pool`], [`Buffer`], [`Frozen`], [`Zone`], [`Exposed`] |
+//! | Consume events | [`Evd`], [`WaitSet`], [`Descriptor`], [`Events`], [`Handler`] |
+//! | Use many cores, or no thread | [`Lane`], [`Progress`] |
+//! | Test a program with faults | [`sim`] |
+//! | Turn IP addresses into GIDs | [`ats`] |
+//! | Add a transport | [`provider`] |
 
 mod adapters;
 
@@ -7,3 +44,21 @@ pub use dapl_evd::*;
 pub use dapl_sim as sim;
 
 pub use crate::adapters::{Listing, Options, adapters, open};
+
+/// Compiles and runs the code in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)+) => {$(
+            #[doc = include_str!($path)]
+            struct $name;
+        )+};
+    }
+
+    pages! {
+        Readme: "../README.md",
+        Consuming: "../docs/consuming.md",
+        Events: "../docs/events.md",
+        Memory: "../docs/memory.md",
+    }
+}
