@@ -52,11 +52,14 @@ pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
     if args.list {
         return list(&kit, out);
     }
+    let mut upcoming = kit.selected().into_iter().map(|(scenario, _)| scenario.name());
     let cases = kit.patience(Duration::from_secs(args.patience)).run();
     let cases = cases.with_context(|| format!("cannot open {name}"))?;
     let bar = output::progress("conform", cases.len() as u64);
+    let mut announce = || bar.set_message(upcoming.next().unwrap_or_default());
+    announce();
     let shown = cases.map(|case| {
-        bar.set_message(case.scenario.name());
+        announce();
         bar.inc(1);
         if args.verbose || case.verdict != Verdict::Passed {
             bar.suspend(|| show(&case, out))?;

@@ -1,12 +1,12 @@
 //! Dropping and closing things that are in use.
 
-use std::{any::Any, sync::Arc, thread};
+use std::{any::Any, sync::Arc};
 
 use dapl_evd::{Buffer, Change, Disconnect, Error, Evd, StreamKind};
 
-use super::{GONE, large, scenarios};
+use super::{GONE, Waiter, large, scenarios};
 use crate::{
-    CLIENT, Checked, End, Failure, Op, Rig, SERVER,
+    Attention, CLIENT, Checked, End, Op, Rig, SERVER,
     failure::{must_be, same_bytes},
 };
 
@@ -113,11 +113,13 @@ fn adapter_closed(rig: &mut Rig) -> Checked {
     let receives = rig.post_many(server, 4, |_| Op::receive(8))?;
     let queue = rig.new_queue(4);
     rig.split(server, StreamKind::Receives, queue)?;
-    let (evd, patience) = (rig.evd(queue).clone(), rig.patience());
-    let waiter = thread::spawn(move || evd.wait(Some(patience)));
+    let waiter = Waiter::on(rig, queue, |evd, limit| evd.wait(limit));
+    rig.attend(SERVER, Attention::Absent)?;
     rig.linger()?;
     rig.adapter(SERVER).close();
-    rig.record(waiter.join().map_err(|_| Failure::new("the waiter panicked"))??)?;
+    let event = waiter.released(rig)?;
+    rig.record(event)?;
+    rig.attend(SERVER, Attention::Reading)?;
     rig.ends_in(server, &[Change::Disconnected])?;
     rig.all_flush(receives)?;
     rig.ends_in(client, GONE)?;

@@ -6,10 +6,13 @@ use std::{
     time::Duration,
 };
 
-use dapl_evd::{Change, Disconnect, Error, Evd, State, StreamKind};
+use dapl_evd::{Change, Disconnect, Error, Evd, Event, State, StreamKind};
 
-use super::scenarios;
-use crate::{Attention, Checked, Failure, Op, Rig, SERVER, failure::must_be};
+use super::{Waiter, scenarios};
+use crate::{
+    Attention, Checked, Failure, Op, Rig, SERVER,
+    failure::{ensure, must_be},
+};
 
 scenarios! {
     /// An EVD of 4 takes 64 completions with no reader, and other EVDs carry on.
@@ -43,11 +46,9 @@ fn threshold(rig: &mut Rig) -> Checked {
     rig.poll_until("7 completions to be queued", |rig| rig.evd(queue).len() == 7)?;
     must_be!(rig.evd(queue).wait_for(8, Some(Duration::from_millis(1))), Err(Error::TimedOut));
 
-    let (evd, patience) = (rig.evd(queue).clone(), rig.patience());
-    let waiter = thread::spawn(move || evd.wait_for(8, Some(patience)));
+    let waiter = Waiter::on(rig, queue, |evd, limit| evd.wait_for(8, limit));
     rig.perform(client, Op::send(8))?;
-    rig.poll_until("the waiter to return", |_| waiter.is_finished())?;
-    let (event, left) = waiter.join().map_err(|_| Failure::new("the waiter panicked"))??;
+    let (event, left) = waiter.released(rig)?;
     must_be!(left, 7);
     rig.record(event)
 }
@@ -55,27 +56,34 @@ fn threshold(rig: &mut Rig) -> Checked {
 fn split_and_merge(rig: &mut Rig) -> Checked {
     let ((client, server), [whole, part]) = (rig.pair()?, [(); 2].map(|()| rig.new_queue(4)));
     StreamKind::ALL.into_iter().try_for_each(|kind| rig.split(server, kind, whole))?;
-    let mut posts = rig.post_many(server, 12, |_| Op::receive(8))?;
-    let spare = posts.split_off(8);
-    // Alternating, so that a merge which put one stream after the other would show.
-    for _ in 0..posts.len() {
-        let receive = rig.post(client, Op::receive(8))?;
-        posts.push(rig.post(server, Op::send(8))?);
-        rig.perform(client, Op::send(8))?;
-        rig.all_succeed([receive])?;
+    rig.post_many(client, 8, |_| Op::receive(8))?;
+    let (receives, mut order) = (rig.post_many(server, 12, |_| Op::receive(8))?, Vec::new());
+    let queued = |rig: &mut Rig, count| {
+        rig.poll_until("the next completion", |rig| rig.evd(whole).len() == count)
+    };
+    // One at a time, so that the order in which the two streams alternate is known.
+    for &receive in &receives[..8] {
+        order.push(rig.post(server, Op::send(8))?);
+        queued(rig, order.len())?;
+        rig.post(client, Op::send(8))?;
+        order.push(receive);
+        queued(rig, order.len())?;
     }
-    rig.poll_until("16 completions to be queued", |rig| rig.evd(whole).len() == 16)?;
+    order.extend(&receives[8..]);
     rig.disconnect(client, Disconnect::Graceful);
     rig.poll_until("the server's end", |rig| rig[server].state() == State::Ended)?;
 
-    let queued = rig.evd(whole).len();
     rig.split(server, StreamKind::Receives, part)?;
-    must_be!((rig.evd(whole).len(), rig.evd(part).len()), (left, 12) if left == queued - 12);
+    must_be!(rig.evd(part).len(), 12);
     rig.merge(whole, part)?;
-    must_be!(rig.take(whole, usize::MAX)?, taken if taken == queued);
-    rig.ends_in(server, &[Change::Disconnected])?;
-    rig.all_succeed(posts)?;
-    rig.all_flush(spare)
+    while let Some(event) = rig.evd(whole).dequeue()? {
+        if let Event::Completion(done) = &event {
+            let (cookie, due) = (done.cookie(), (!order.is_empty()).then(|| order.remove(0)));
+            ensure!(due == Some(cookie), "after the merge, post {cookie} came in place of {due:?}");
+        }
+        rig.record(event)?;
+    }
+    rig.ends_in(server, &[Change::Disconnected]).map(drop)
 }
 
 fn under_traffic(rig: &mut Rig) -> Checked {

@@ -16,12 +16,15 @@ mod shared;
 mod target;
 mod wake;
 
-use std::time::Duration;
+use std::{
+    thread::{self, JoinHandle},
+    time::Duration,
+};
 
-use dapl_evd::{Capabilities, Change};
+use dapl_evd::{Capabilities, Change, Evd, Result};
 
 pub(crate) use self::target::declared_access;
-use crate::{Checked, Promise, Rig};
+use crate::{Checked, Failure, Promise, Queue, Rig};
 
 /// A timeout that a scenario means to reach.
 const SHORT: Duration = Duration::from_millis(100);
@@ -105,7 +108,22 @@ fn declares(rig: &Rig, capabilities: Capabilities) -> bool {
     rig.info().capabilities.contains(capabilities)
 }
 
-/// Larger than any frame, and than what sockets and rings usually buffer. Not a round number.
+/// Many frames and packets long, yet quick on an emulated device. Not a round number.
 fn large(rig: &Rig) -> usize {
     rig.info().limits.message_size.min((3 << 19) + 17)
+}
+
+/// A thread that is blocked on an EVD, with a timeout too far off to rescue it.
+struct Waiter<T>(JoinHandle<Result<T>>);
+
+impl<T: Send + 'static> Waiter<T> {
+    fn on(rig: &Rig, queue: Queue, wait: fn(&Evd, Option<Duration>) -> Result<T>) -> Self {
+        let (evd, limit) = (rig.evd(queue).clone(), rig.patience() * 2);
+        Self(thread::spawn(move || wait(&evd, Some(limit))))
+    }
+
+    fn released(self, rig: &mut Rig) -> Checked<T> {
+        rig.poll_until("the waiter to be released", |_| self.0.is_finished())?;
+        Ok(self.0.join().map_err(|_| Failure::new("the waiter panicked"))??)
+    }
 }

@@ -219,6 +219,7 @@ fn zones_that_share_their_keys() {
 fn a_failure_shows_its_promise_and_its_events() {
     let run = kit(Defect::FlipsABit).filter("message/sizes merged manual").run().unwrap();
     let text = Report::from_iter(run).to_string();
+    println!("{text}");
     for part in [
         "FAIL  message/sizes (merged, manual): receive ",
         "\n  promise broken: transfers: bytes arrive once",
