@@ -19,7 +19,7 @@ const LONGEST_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(Clone, clap::Args)]
 pub(crate) struct AdapterArg {
     /// The adapter: tcp:ADDRESS, shm, verbs:NAME or sim
-    #[arg(short, long = "adapter", value_name = "SPEC", default_value = DEFAULT_ADAPTER)]
+    #[arg(short = 'a', long = "adapter", value_name = "SPEC", default_value = DEFAULT_ADAPTER)]
     pub(crate) spec: String,
 }
 

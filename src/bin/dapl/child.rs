@@ -2,12 +2,12 @@
 
 use std::{
     env,
-    io::{self, BufRead, BufReader},
+    io::{self, BufRead, BufReader, Write},
     process::{self, ChildStdout, Command, Stdio},
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 use serde_json::Value;
 
 /// This command, run again with `--attached --json`. Dropping it kills the process.
@@ -25,8 +25,9 @@ pub(crate) fn attach() -> Result<()> {
 }
 
 impl Child {
-    /// Starts `dapl ARGS`, and returns it with its first line. Call it on the main thread.
-    pub(crate) fn start(args: &[&str]) -> Result<(Self, Value)> {
+    /// Starts `dapl ARGS`, and returns it with the port in its first line. Call it on the main
+    /// thread.
+    pub(crate) fn listener(args: &[&str]) -> Result<(Self, u64)> {
         let mut process = Command::new(env::current_exe().context("cannot find this program")?)
             .args(args)
             .args(["--attached", "--json"])
@@ -37,8 +38,19 @@ impl Child {
             .context("cannot start a peer process")?;
         let lines = BufReader::new(process.stdout.take().expect("it was piped"));
         let mut child = Self { process, lines };
-        let greeting = child.read()?;
-        Ok((child, greeting))
+        let port = child.read()?["port"].as_u64().context("the peer process named no port")?;
+        Ok((child, port))
+    }
+
+    pub(crate) fn pid(&self) -> Pid {
+        Pid::from_child(&self.process)
+    }
+
+    /// Sends it a line. If it has ended, the next [`read`](Self::read) says why.
+    pub(crate) fn tell(&mut self, line: &Value) {
+        if let Some(stdin) = &mut self.process.stdin {
+            let _ = stdin.write_all(format!("{line}\n").as_bytes());
+        }
     }
 
     /// Its next line.

@@ -9,8 +9,9 @@ use dapl::{
 
 use crate::args::Target;
 
-/// How long the peer may be silent while it owes an answer.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// How long the peer may be silent while it owes an answer. It outlasts a provider's own
+/// timeouts, whose errors say more.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Link {
     pub(crate) endpoint: Endpoint,

@@ -12,6 +12,7 @@ mod pattern;
 mod perf;
 mod ping;
 mod resolve;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -24,6 +25,7 @@ Examples:
   dapl info                        list the adapters on this machine
   dapl ping                        exchange checked messages with a peer process
   dapl perf latency --adapter shm  measure shared memory
+  dapl soak --seconds 60           run checked traffic between failing processes
   dapl conform --adapter shm       check that an adapter keeps the promises
   dapl resolve 10.0.0.2            find the GID and path of an address";
 
@@ -43,6 +45,7 @@ enum Command {
     Info(info::Args),
     Ping(ping::Args),
     Perf(perf::Args),
+    Soak(soak::Args),
     Conform(conform::Args),
     Resolve(resolve::Args),
     Ats(ats::Args),
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args, out),
         Command::Ping(args) => ping::run(&args, out),
         Command::Perf(args) => perf::run(&args, out),
+        Command::Soak(args) => soak::run(&args, out),
         Command::Conform(args) => conform::run(&args, out),
         Command::Resolve(args) => resolve::run(&args, out),
         Command::Ats(args) => ats::run(&args, out),

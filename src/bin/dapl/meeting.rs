@@ -111,8 +111,7 @@ fn with_process(
     let cpu = cpu.map(|cpu| cpu.to_string());
     let mut args = vec![service.name, "--adapter", &spec.spec, "--listen", "0", "--once"];
     args.extend(cpu.iter().flat_map(|cpu| ["--cpus", cpu]));
-    let (mut peer, greeting) = Child::start(&args)?;
-    let port = greeting["port"].as_u64().context("the peer process named no port")?;
+    let (mut peer, port) = Child::listener(&args)?;
     match client(adapter, Target(adapter.info().address, port)) {
         Ok(()) => peer.finish(),
         Err(error) => Err(peer.blame(error)),

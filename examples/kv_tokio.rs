@@ -1,0 +1,135 @@
+//! A key-value server and its clients under tokio: a task per connection, an `await` per
+//! operation, and timeouts. The library itself needs no runtime.
+//!
+//! ```text
+//! cargo run --example kv_tokio -- [ADAPTER]
+//! ```
+
+use std::{
+    collections::HashMap,
+    env,
+    error::Error,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use dapl::{Adapter, Endpoint, Evd, Event, Events, Flags, Incoming, Outcome, Pool, Post};
+use tokio::time::{sleep, timeout};
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+type Store = Arc<Mutex<HashMap<String, String>>>;
+
+const CLIENTS: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Lines of text, in turns. Dropping it disconnects, which also cancels whatever is in flight.
+struct Connection {
+    endpoint: Endpoint,
+    events: Events,
+    pool: Pool,
+}
+
+impl Connection {
+    fn new(adapter: &Adapter, pool: &Pool) -> Result<Self> {
+        let evd = Evd::new(4);
+        let endpoint = adapter.endpoint(&evd).build()?;
+        endpoint.recv(pool.get()?)?;
+        Ok(Self { endpoint, events: evd.events(), pool: pool.clone() })
+    }
+
+    fn send(&self, line: &str) -> Result<()> {
+        let message = self.pool.copy_of(line.as_bytes())?;
+        Ok(self.endpoint.post(Post::send(message).flags(Flags::SUPPRESS))?)
+    }
+
+    /// The next line, or `None` once the peer has disconnected. It is safe to cancel.
+    async fn receive(&mut self) -> Result<Option<String>> {
+        loop {
+            match self.events.recv().await? {
+                Event::Completion(done) => {
+                    if let Outcome::Received(message) = done.outcome() {
+                        let line = String::from_utf8(message.to_vec())?;
+                        // If this is refused, the final event is on its way.
+                        let _ = self.endpoint.recv(message);
+                        return Ok(Some(line));
+                    }
+                }
+                Event::Connection(change) if change.is_final() => {
+                    return change.cause().map_or(Ok(None), |cause| Err(cause.clone().into()));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn call(&mut self, request: &str) -> Result<String> {
+        self.send(request)?;
+        timeout(PATIENCE, self.receive()).await??.ok_or_else(|| "the server hung up".into())
+    }
+}
+
+async fn serve(adapter: Adapter, pool: Pool, mut requests: Events) {
+    let store = Store::default();
+    while let Ok(Event::Incoming(incoming)) = requests.recv().await {
+        let (connection, store) = (Connection::new(&adapter, &pool), store.clone());
+        tokio::spawn(async move {
+            if let Err(error) = async { attend(incoming, connection?, store).await }.await {
+                eprintln!("dropped a client: {error}");
+            }
+        });
+    }
+}
+
+async fn attend(incoming: Incoming, mut client: Connection, store: Store) -> Result<()> {
+    incoming.accept(&client.endpoint, &[])?;
+    let entries = || store.lock().expect("no task panics with the lock");
+    while let Some(request) = timeout(PATIENCE, client.receive()).await?? {
+        let reply = match Vec::from_iter(request.splitn(3, ' '))[..] {
+            ["GET", key] => entries().get(key).cloned().unwrap_or_default(),
+            ["SET", key, value] => entries().insert(key.into(), value.into()).unwrap_or_default(),
+            ["SLEEP", seconds] => {
+                sleep(Duration::from_secs(seconds.parse()?)).await;
+                String::new()
+            }
+            _ => return Err(format!("unknown request {request:?}").into()),
+        };
+        client.send(&reply)?;
+    }
+    Ok(())
+}
+
+async fn demonstrate(adapter: Adapter) -> Result<()> {
+    let (evd, pool) = (Evd::new(64), adapter.pool(256, 1024)?);
+    let listener = adapter.listen(0, &evd)?;
+    tokio::spawn(serve(adapter.clone(), pool.clone(), evd.events()));
+    let dial = || -> Result<Connection> {
+        let server = Connection::new(&adapter, &pool)?;
+        server.endpoint.connect(adapter.info().address, listener.qualifier(), &[])?;
+        Ok(server)
+    };
+
+    let mut writers = Vec::new();
+    for number in 0..CLIENTS {
+        let (mut server, request) = (dial()?, format!("SET square{number} {}", number * number));
+        writers.push(tokio::spawn(async move { server.call(&request).await }));
+    }
+    for writer in writers {
+        writer.await??;
+    }
+
+    let mut server = dial()?;
+    for number in 0..CLIENTS {
+        println!("square{number} = {}", server.call(&format!("GET square{number}")).await?);
+    }
+    match timeout(Duration::from_millis(50), server.call("SLEEP 3600")).await {
+        Ok(reply) => println!("the slow request gave {:?}", reply?),
+        Err(_) => println!("the slow request timed out"),
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let adapter = dapl::open(env::args().nth(1).as_deref().unwrap_or("tcp:127.0.0.1"))?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+    runtime.block_on(demonstrate(adapter))
+}

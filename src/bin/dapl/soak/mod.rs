@@ -1,0 +1,138 @@
+//! `dapl soak`.
+
+mod conversation;
+mod orders;
+mod script;
+mod supervisor;
+mod usage;
+mod worker;
+
+use std::{
+    io,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+
+use self::{
+    orders::{Order, Tally},
+    supervisor::{Supervisor, WORKERS},
+    usage::Usage,
+    worker::Worker,
+};
+use crate::{
+    args::{self, AdapterArg},
+    child, meeting,
+    output::{self, Output},
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  dapl soak
+  dapl soak --seconds 600 --adapter shm --json";
+
+/// The share of the run after which memory and descriptors must have stopped growing.
+const WARM_UP_PARTS: u32 = 5;
+/// A worker whose loop takes longer than this over an order is hung.
+const HUNG: Duration = Duration::from_secs(120);
+
+/// Run checked traffic between processes that are stopped and killed, and watch for leaks
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    adapter: AdapterArg,
+    /// How long to run, such as 600 or 10m
+    #[arg(short = 't', long, default_value = "10", value_parser = args::time)]
+    seconds: Duration,
+    /// Seeds the traffic and the torments, though not the timing [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    #[arg(long, hide = true)]
+    attached: bool,
+}
+
+pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
+    let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    if args.attached {
+        return obey(args, seed, out);
+    }
+    ensure!(!args.seconds.is_zero(), "--seconds must be above zero");
+    let adapter = args.adapter.open()?;
+    ensure!(!meeting::is_simulated(&adapter), "a soak takes several processes, and sim has one");
+    supervise(args, &adapter.info().name, seed, out)
+}
+
+fn supervise(args: &Args, name: &str, seed: u64, out: Output) -> Result<()> {
+    let (start, bar) = (Instant::now(), output::progress("soaking", args.seconds.as_secs()));
+    let tick = |tally: &Tally| {
+        bar.set_position(start.elapsed().as_secs());
+        bar.set_message(format!("{} events", tally.events));
+    };
+    let mut supervisor = Supervisor::start(&args.adapter.spec, seed)?;
+    let mut spell = |time, before: Option<&[Usage]>| {
+        let spent = supervisor.torment(time, tick).and_then(|()| supervisor.rest(before));
+        spent.with_context(|| format!("after {:.1?} with seed {seed}", start.elapsed()))
+    };
+    let warm_up = args.seconds / WARM_UP_PARTS;
+    let before = spell(warm_up, None)?;
+    let after = spell(args.seconds - warm_up, Some(&before))?;
+    drop(bar);
+
+    let (Supervisor { tally, kills, stops, .. }, seconds) =
+        (supervisor, start.elapsed().as_secs_f64());
+    let Tally { events, bytes, connections, broken, splits, merges } = tally;
+    out.line(format_args!("{WORKERS} processes on {name} for {seconds:.1} s, seed {seed}"))?;
+    out.line(format_args!("  {events} events and {} MiB checked", bytes >> 20))?;
+    out.line(format_args!("  {connections} connections, with {broken} broken ends"))?;
+    out.line(format_args!("  {splits} splits, {merges} merges, {stops} stops, {kills} kills"))?;
+    let mut at_rest = Vec::new();
+    for (before, after) in before.iter().zip(&after) {
+        let [memory, descriptors] =
+            [[before.memory, after.memory], [before, after].map(|it| it.descriptors as u64)];
+        out.line(format_args!(
+            "  a worker at rest: {} then {} KiB, {} then {} descriptors",
+            memory[0] >> 10,
+            memory[1] >> 10,
+            descriptors[0],
+            descriptors[1],
+        ))?;
+        at_rest.push(json!({ "memory": memory, "descriptors": descriptors }));
+    }
+    out.line("nothing was lost, repeated or out of order; memory and descriptors are flat")?;
+    let mut facts = tally.into_json();
+    for (field, value) in [
+        ("adapter", json!(name)),
+        ("seed", json!(seed)),
+        ("seconds", json!(seconds)),
+        ("stops", json!(stops)),
+        ("kills", json!(kills)),
+        ("at_rest", Value::Array(at_rest)),
+    ] {
+        facts[field] = value;
+    }
+    out.json(&facts)
+}
+
+/// A worker's process. Its loop has a thread of its own, so that this one can tell if it hangs.
+fn obey(args: &Args, seed: u64, out: Output) -> Result<()> {
+    child::attach()?;
+    let mut worker = Worker::new(args.adapter.open()?, seed)?;
+    out.json(&json!({ "port": worker.port() }))?;
+    let ((order, orders), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+    let working = thread::Builder::new().spawn(move || worker.run(&orders, &answer))?;
+    for line in io::stdin().lines() {
+        // If the loop has failed, the wait for its answer shows it.
+        let _ = order.send(Order::from_json(&line?)?);
+        match answers.recv_timeout(HUNG) {
+            Ok(tally) => out.json(&tally.into_json())?,
+            Err(RecvTimeoutError::Timeout) => bail!("a worker has hung for {HUNG:?}"),
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    drop(order);
+    working.join().map_err(|_| anyhow!("a worker panicked"))?
+}

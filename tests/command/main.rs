@@ -1,0 +1,9 @@
+//! Runs the `dapl` command as a user would.
+
+mod info;
+mod peers;
+mod perf;
+mod ping;
+mod soak;
+mod support;
+mod usage;
