@@ -133,6 +133,16 @@ pub(crate) fn sinks(work: &Work, offset: usize, len: usize) -> impl Iterator<Ite
     sources(work, offset, if writable { len } else { 0 }).map(Sink)
 }
 
+/// Copies `bytes` into a receive or a read, from `offset`, as far as they fit.
+#[inline(always)]
+pub(crate) fn fill(work: &Work, offset: usize, bytes: &[u8]) {
+    let mut rest = Source::from(bytes);
+    for sink in sinks(work, offset, bytes.len()) {
+        sink.copy_from(rest);
+        rest = rest.skip(sink.len());
+    }
+}
+
 /// Exposed memory that a peer has shown its right to, and that cannot be revoked while this lives.
 #[derive(Debug)]
 pub(crate) struct Granted<'a> {

@@ -8,13 +8,14 @@
 //! while it has no connection to poll or more active ones than it can poll.
 
 mod dialing;
+mod entry;
 mod greeting;
 mod listeners;
 mod poller;
 mod session;
+mod setup;
 
 use std::{
-    any::Any,
     cmp::Reverse,
     collections::{BinaryHeap, VecDeque},
     os::fd::{AsFd, BorrowedFd},
@@ -22,35 +23,27 @@ use std::{
 };
 
 use dapl_evd::{
-    Address, Disconnect, Error, Result,
-    provider::{
-        ConnectRequest, ConnectionKey, Context, Driver, End, KeyTable, ListenerKey, Readiness,
-        Settings,
-    },
+    Address, Disconnect, Result,
+    provider::{ConnectRequest, ConnectionKey, Context, Driver, End, ListenerKey, Readiness},
 };
 use slab::Slab;
 
 use self::{
-    dialing::Dialing,
-    greeting::Greeting,
-    listeners::{Listeners, Request},
+    entry::{Attention, Entry, Stage},
+    listeners::Listeners,
     poller::{Poller, Token},
     session::Session,
 };
 use crate::{
-    engine::{
-        Engine, Output, Spares, Stop,
-        handshake::{Offer, Terms},
-    },
-    link::{Edge, Link, Network, socket},
-    wire::startup::Kind,
+    engine::{Output, Spares, Stop},
+    link::{Link, Network},
 };
 
 /// For how many polls a lane looks for edges every time, after it had to park a connection to make
 /// way for another.
 const CROWDED_POLLS: u32 = 64;
-/// How many polls in a row may find work before the lane spares the time to read the clock.
-const BUSY_POLLS: u32 = 16;
+/// For how many polls a lane that is polled in a tight loop goes without reading the clock.
+const BLIND_POLLS: u32 = 15;
 /// A polled connection that has been silent for this long is parked, unless it is the only one.
 const SILENCE: Duration = Duration::from_millis(10);
 
@@ -74,55 +67,6 @@ impl Default for Options {
     }
 }
 
-#[allow(clippy::large_enum_variant, reason = "the large one is the usual one, and is not moved")]
-enum Stage<L> {
-    Dialing(Box<Dialing>),
-    Open(Session<L>),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Attention {
-    Parked,
-    /// In the queue of those that have work and no turn.
-    Queued,
-    Polled,
-}
-
-struct Entry<L> {
-    stage: Stage<L>,
-    attention: Attention,
-    /// It has moved bytes since the last sweep for silent connections.
-    active: bool,
-    watches_output: bool,
-    /// The earliest of its timers. Any others are stale.
-    timer: Option<Instant>,
-}
-
-impl<L: Link> Entry<L> {
-    fn socket(&self) -> BorrowedFd<'_> {
-        match &self.stage {
-            Stage::Dialing(dialing) => dialing.greeting.socket.as_fd(),
-            Stage::Open(session) => session.link.as_fd(),
-        }
-    }
-
-    #[inline]
-    fn session(&mut self) -> Option<&mut Session<L>> {
-        match &mut self.stage {
-            Stage::Dialing(_) => None,
-            Stage::Open(session) => Some(session),
-        }
-    }
-
-    #[inline]
-    fn deadline(&self) -> Option<Instant> {
-        match &self.stage {
-            Stage::Dialing(dialing) => dialing.deadline,
-            Stage::Open(session) => session.deadline(),
-        }
-    }
-}
-
 pub(crate) struct Lane<N: Network> {
     network: N,
     options: Options,
@@ -141,7 +85,9 @@ pub(crate) struct Lane<N: Network> {
     next_sweep: Instant,
     /// How many more polls must look for edges whatever the time.
     eager_polls: u32,
-    busy_polls: u32,
+    /// How many more polls may skip the clock, and when it was last read.
+    blind_polls: u32,
+    clock: Instant,
 }
 
 impl<N: Network> Lane<N> {
@@ -161,13 +107,9 @@ impl<N: Network> Lane<N> {
             next_look: now,
             next_sweep: now,
             eager_polls: 0,
-            busy_polls: 0,
+            blind_polls: 0,
+            clock: now,
         })
-    }
-
-    fn offer(&self, settings: &Settings) -> Offer {
-        let depth = settings.read_depth as u16;
-        Offer { crc: self.options.crc, reads_in: depth, reads_out: depth }
     }
 
     fn insert(&mut self, key: ConnectionKey, stage: Stage<N::Link>) -> Result<usize> {
@@ -200,68 +142,6 @@ impl<N: Network> Lane<N> {
             }
         }
         self.remove(slot);
-    }
-
-    fn open_session(
-        &self,
-        key: ConnectionKey,
-        (link, terms): (N::Link, Terms),
-        private_data: &[u8],
-        context: &mut Context,
-    ) -> Result<Session<N::Link>> {
-        let mut connection = context.connection(key).ok_or(Error::Closed)?;
-        let settings = *connection.settings();
-        let engine = Engine::new(terms, connection.domain::<KeyTable>().ok_or(Error::WrongZone)?);
-        if !engine.awaits_ready() {
-            connection.established(private_data);
-        }
-        let deadline = Instant::now().checked_add(settings.connect_timeout);
-        let (disconnect, receive) = (settings.disconnect_timeout, self.options.receive_timeout);
-        Ok(Session::new((link, engine), key, deadline, disconnect, receive))
-    }
-
-    fn try_accept(
-        &mut self,
-        key: ConnectionKey,
-        request: Box<dyn Any>,
-        private_data: &[u8],
-        context: &mut Context,
-    ) -> Result<usize> {
-        let Request { socket, startup } = *request.downcast().map_err(|_| Error::WrongZone)?;
-        let offer = self.offer(context.connection(key).ok_or(Error::Closed)?.settings());
-        let (reply, terms) = offer.answer(startup);
-        let (reply, attachment) =
-            (reply.encode(Kind::Reply, private_data), self.network.attachment()?);
-        socket::send_startup(socket.as_fd(), &reply, attachment.as_ref().map(AsFd::as_fd))
-            .map_err(|errno| Error::os("answer the peer", errno))?;
-        let link = N::link(socket, attachment, false)?;
-        let session = self.open_session(key, (link, terms), &[], context)?;
-        self.insert(key, Stage::Open(session))
-    }
-
-    /// Carries a connecting side's handshake on.
-    fn dial(&mut self, slot: usize, edge: Edge, context: &mut Context) {
-        let Stage::Dialing(dialing) = &mut self.entries[slot].stage else { return };
-        let terms = match dialing.proceed() {
-            Ok(Some(terms)) => terms,
-            Ok(None) => return,
-            Err(reason) => return self.fail(slot, reason, context),
-        };
-        let Entry { stage: Stage::Dialing(dialing), .. } = self.entries.remove(slot) else {
-            return;
-        };
-        let Dialing { key, greeting: Greeting { socket, gatherer, attachment }, .. } = *dialing;
-        self.poller.remove(&socket);
-        let private_data = gatherer.frame().map_or(&[][..], |(_, private_data)| private_data);
-        let opened = N::link(socket, attachment, true).and_then(|mut link| {
-            link.notified(edge);
-            let session = self.open_session(key, (link, terms), private_data, context)?;
-            self.insert(key, Stage::Open(session))
-        });
-        match opened {
-            Ok(slot) => drop(self.attend(slot, true, context)),
-            Err(error) => finish(context, key, End::Broken(error)),
-        }
     }
 
     /// Makes a session one of the polled, and serves it.
@@ -348,6 +228,25 @@ impl<N: Network> Lane<N> {
         }
     }
 
+    /// The time, if this poll should look for edges.
+    #[inline]
+    fn time_to_look(&mut self, active: bool) -> Option<Instant> {
+        if self.eager_polls > 0 || self.polled.is_empty() {
+            self.eager_polls = self.eager_polls.saturating_sub(1);
+            return Some(Instant::now());
+        }
+        if self.blind_polls > 0 {
+            self.blind_polls -= 1;
+            return None;
+        }
+        let (now, interval) = (Instant::now(), N::Link::LOOK_INTERVAL);
+        if now - std::mem::replace(&mut self.clock, now) < interval {
+            self.blind_polls = BLIND_POLLS;
+        }
+        // A poll that found work has somebody waiting for it, so an idle one gets the first chance.
+        (now >= self.next_look + interval * u32::from(active)).then_some(now)
+    }
+
     /// Acts on edges and deadlines. Returns whether there were any that mattered.
     fn look(&mut self, now: Instant, context: &mut Context) -> bool {
         self.next_look = now + N::Link::LOOK_INTERVAL;
@@ -419,24 +318,10 @@ impl<N: Network> Driver for Lane<N> {
         &mut self,
         context: &mut Context,
         key: ConnectionKey,
-        (address, qualifier): (Address, u64),
+        peer: (Address, u64),
         private_data: &[u8],
     ) -> Result<()> {
-        let settings = *context.connection(key).ok_or(Error::Closed)?.settings();
-        let deadline = Instant::now().checked_add(settings.connect_timeout);
-        let asked = self.network.dial(address, qualifier)?.and_then(|socket| {
-            let offer = self.offer(&settings);
-            let mut dialing = Dialing::new(key, (socket, qualifier), offer, private_data, deadline);
-            Ok((dialing.ask()?, dialing))
-        });
-        match asked {
-            Ok((sent, dialing)) => {
-                let slot = self.insert(key, Stage::Dialing(Box::new(dialing)))?;
-                self.follow_up(slot, !sent, context);
-            }
-            Err(reason) => finish(context, key, reason),
-        }
-        Ok(())
+        self.start_dialing(key, peer, private_data, context)
     }
 
     fn accept(
@@ -486,14 +371,8 @@ impl<N: Network> Driver for Lane<N> {
             active |= self.attend(slot, true, context);
         }
 
-        let eager = self.eager_polls > 0 || self.polled.is_empty();
-        self.eager_polls = self.eager_polls.saturating_sub(1);
-        self.busy_polls = if active { (self.busy_polls + 1) % BUSY_POLLS } else { 0 };
-        if eager || self.busy_polls == 0 {
-            let now = Instant::now();
-            if eager || now >= self.next_look {
-                active |= self.look(now, context);
-            }
+        if let Some(now) = self.time_to_look(active) {
+            active |= self.look(now, context);
         }
         active
     }

@@ -129,8 +129,8 @@ impl<L: Link> Session<L> {
         spares: &mut Spares,
     ) {
         let Some(key) = self.key.take() else { return };
-        let reason = reason.unwrap_or(self.engine.stop(stop, spares));
-        super::finish(context, key, reason);
+        let engines_reason = self.engine.stop(stop, spares);
+        super::finish(context, key, reason.unwrap_or(engines_reason));
         self.starves = None;
         self.limit_to_disconnect_timeout();
         self.engine.linger(&mut self.link, spares);

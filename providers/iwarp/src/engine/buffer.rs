@@ -78,15 +78,18 @@ impl Buffer {
         (len, payload): (usize, impl IntoIterator<Item = Source<'a>>),
         crc: bool,
     ) {
-        let start = self.end;
-        let space = self.bytes[start..].first_chunk_mut().expect("a batch leaves room for a frame");
-        self.end += header.encode(len, space);
-        payload.into_iter().for_each(|source| self.push(source));
-        self.bytes[self.end..][..8].fill(0);
-        self.end = start + wire::frame_len(self.end - start);
-        if crc {
-            wire::seal(&mut self.bytes[start..self.end]);
+        let frame = &mut self.bytes[self.end..];
+        let mut body =
+            header.encode(len, frame.first_chunk_mut().expect("there is room for a frame"));
+        for source in payload {
+            Sink::from(&mut frame[body..]).copy_from(source);
+            body += source.len();
         }
+        frame[body..][..8].fill(0);
+        if crc {
+            wire::seal(&mut frame[..wire::frame_len(body)]);
+        }
+        self.end += wire::frame_len(body);
     }
 
     /// Appends a frame that has no payload.

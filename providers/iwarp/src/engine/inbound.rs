@@ -12,21 +12,20 @@ use dapl_evd::{
 };
 
 use super::{
-    BUDGET, Broken, GOODBYE, HELLO, Input, MAX_SEGMENTS, Owed, Shared, Spares, Stop, Stream, Turn,
-    buffer::Buffer, handshake::Opening, queues,
+    BUDGET, Broken, GOODBYE, HELLO, Input, Owed, Shared, Spares, Stop, Stream, Turn,
+    buffer::Buffer,
+    handshake::Opening,
+    placement::{OVERSHOOT, Partial, Target},
+    queues,
 };
 use crate::{
-    memory::{self, Granted, Sink, Source},
+    memory::{self, Granted},
     wire::{
         self,
         fault::{Code, Fault},
-        header::{self, Decoded, Header, Place, Quote},
+        header::{self, Decoded, Header, Place, Quote, UNTAGGED_LEN},
     },
 };
-
-/// How far a read that fills a destination goes on into the buffer: past the end of its frame and
-/// the header of the next.
-const OVERSHOOT: usize = 128;
 
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
@@ -45,24 +44,6 @@ pub(super) struct Inbound {
     sends: u32,
     requests: u32,
     atomic_responses: u32,
-}
-
-/// Where a frame's payload goes.
-#[derive(Clone, Copy, Debug)]
-enum Target {
-    Receive { ticket: Ticket, offset: usize, solicited: bool },
-    Read { ticket: Ticket, offset: usize },
-    Exposed(Place),
-}
-
-/// The part of a frame that has yet to be placed.
-#[derive(Clone, Copy, Debug)]
-struct Partial {
-    target: Target,
-    payload: usize,
-    trailer: usize,
-    /// The frame ends its message.
-    last: bool,
 }
 
 /// What an acceptable header leads to.
@@ -153,6 +134,9 @@ impl Inbound {
                 }
                 self.partial = None;
             }
+            if shared.heard && !shared.terms.crc && self.receive.is_none() {
+                self.take_whole_sends(buffer, queues);
+            }
             let bytes = buffer.bytes();
             let Some(body) = header::body_len(bytes) else { return Ok(Input::Open) };
             let whole = bytes.get(..wire::frame_len(body));
@@ -192,6 +176,28 @@ impl Inbound {
             }
             buffer.consume(wire::frame_len(body));
         }
+    }
+
+    /// Takes sends that are one frame each, for as long as nothing about them is unusual.
+    #[inline(always)]
+    fn take_whole_sends(&mut self, buffer: &mut Buffer, queues: &mut Connection<'_>) {
+        let mut bytes = buffer.bytes();
+        while let Some((payload, solicited)) = header::whole_send(bytes, self.sends.wrapping_add(1))
+            && let Some((ticket, work)) = queues.take_receive()
+        {
+            if payload.len() > work.size() {
+                self.receive = Some((ticket, 0));
+                break;
+            }
+            memory::fill(work, 0, payload);
+            queues.complete_receive(
+                ticket,
+                Verdict::Received { len: payload.len() as u32, solicited },
+            );
+            self.sends = self.sends.wrapping_add(1);
+            bytes = &bytes[wire::frame_len(UNTAGGED_LEN + payload.len())..];
+        }
+        buffer.consume(buffer.len() - bytes.len());
     }
 
     /// Checks a header against the state of the connection, and acts on it if it has no payload.
@@ -351,121 +357,6 @@ impl Inbound {
         };
         spares.reclaim(buffer);
         open
-    }
-}
-
-impl Partial {
-    /// Places what the buffer holds of this frame. Returns whether that was all of it.
-    fn take_from(
-        &mut self,
-        buffer: &mut Buffer,
-        shared: &mut Shared,
-        queues: &mut Connection<'_>,
-    ) -> Result<bool, Stop> {
-        let whole = buffer.len() >= self.payload + self.trailer;
-        let count = if whole { self.payload } else { buffer.len().min(self.payload - 1) };
-        if count > 0 {
-            self.place(&buffer.bytes()[..count], shared, queues)?;
-            buffer.consume(count);
-        }
-        if whole {
-            buffer.consume(self.trailer);
-            self.finish(shared, queues);
-        }
-        Ok(whole)
-    }
-
-    /// Reads all but the last byte of the payload straight into its destination. Returns how many
-    /// bytes came, and how many were asked for.
-    fn read_in_place<S: Stream>(
-        &mut self,
-        shared: &Shared,
-        buffer: &mut Buffer,
-        turn: &mut Turn<'_, S>,
-    ) -> Result<(usize, usize), Stop> {
-        let queues = queues(turn.context, turn.key)?;
-        let direct = self.payload - 1;
-        let granted;
-        let mut sinks = [Sink::EMPTY; MAX_SEGMENTS + 1];
-        let used = match self.target {
-            Target::Exposed(place) => {
-                granted = Granted::ask(&shared.keys, place, self.payload, Access::REMOTE_WRITE)?;
-                sinks[0] = granted.sink().take(direct);
-                1
-            }
-            _ => {
-                let (work, offset) = self.work(&queues)?;
-                sinks
-                    .iter_mut()
-                    .zip(memory::sinks(work, offset, direct))
-                    .map(|(to, sink)| *to = sink)
-                    .count()
-            }
-        };
-        sinks[used] = buffer.vacancy().take(OVERSHOOT);
-        let count = turn.stream.read(&sinks[..=used])?.ok_or(Broken::Vanished)?;
-        buffer.commit(count.saturating_sub(direct));
-        self.advance(count.min(direct));
-        Ok((count, direct + OVERSHOOT))
-    }
-
-    #[inline(always)]
-    fn place(
-        &mut self,
-        bytes: &[u8],
-        shared: &Shared,
-        queues: &Connection<'_>,
-    ) -> Result<(), Stop> {
-        if let Target::Exposed(place) = self.target {
-            // Asking for all that is left means that a frame that ends out of bounds writes nothing.
-            Granted::ask(&shared.keys, place, self.payload, Access::REMOTE_WRITE)?
-                .grant
-                .write(bytes);
-        } else {
-            let (work, offset) = self.work(queues)?;
-            memory::sinks(work, offset, bytes.len()).fold(Source::from(bytes), |rest, sink| {
-                sink.copy_from(rest);
-                rest.skip(sink.len())
-            });
-        }
-        self.advance(bytes.len());
-        Ok(())
-    }
-
-    /// The post that the payload goes to, and where in it.
-    #[inline(always)]
-    fn work<'a>(&self, queues: &'a Connection<'_>) -> Result<(&'a Work, usize), Stop> {
-        match self.target {
-            Target::Receive { ticket, offset, .. } => queues.receive(ticket).zip(Some(offset)),
-            Target::Read { ticket, offset } => queues.request(ticket).zip(Some(offset)),
-            Target::Exposed(_) => None,
-        }
-        .ok_or(Stop::Closed)
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, count: usize) {
-        self.payload -= count;
-        match &mut self.target {
-            Target::Receive { offset, .. } | Target::Read { offset, .. } => *offset += count,
-            Target::Exposed(place) => *place = place.offset(count),
-        }
-    }
-
-    /// Completes the post that the frame was the end of, if any.
-    #[inline(always)]
-    fn finish(&self, shared: &mut Shared, queues: &mut Connection<'_>) {
-        match self.target {
-            Target::Receive { ticket, offset, solicited } if self.last => {
-                queues
-                    .complete_receive(ticket, Verdict::Received { len: offset as u32, solicited });
-            }
-            Target::Read { ticket, .. } if self.last => {
-                shared.awaited.pop_front();
-                queues.complete_request(ticket, Verdict::Done);
-            }
-            _ => {}
-        }
     }
 }
 

@@ -16,7 +16,9 @@
 mod buffer;
 pub(crate) mod handshake;
 mod inbound;
+mod message;
 mod outbound;
+mod placement;
 mod stream;
 
 use std::{collections::VecDeque, io, sync::Arc};

@@ -6,20 +6,20 @@
 //! connection can always end between two frames.
 
 use dapl_evd::{
-    Access, Flags,
+    Flags,
     provider::{Connection, Operation, Ticket, Verdict, Work},
 };
 
 use super::{
-    Awaited, BUDGET, Broken, GOODBYE, HELLO, MAX_PIECES, Output, Owed, Shared, Spares, Stop,
-    Stream, Turn, buffer::Buffer, handshake::Opening, queues, stream::MAX_FRAMES,
+    Awaited, BUDGET, Broken, GOODBYE, HELLO, Output, Owed, Shared, Spares, Stop, Stream, Turn,
+    buffer::Buffer,
+    handshake::Opening,
+    message::{Kind, Message},
+    queues,
 };
 use crate::{
-    memory::{self, Granted, Source},
-    wire::{
-        self, MAX_PAYLOAD,
-        header::{Atomic, Header, MAX_LEN, Place, Quote},
-    },
+    memory,
+    wire::header::{Atomic, Header, Place},
 };
 
 #[derive(Debug, Default)]
@@ -28,8 +28,11 @@ pub(super) struct Outbound {
     kept: Option<Buffer>,
     /// The message that has more frames to come.
     current: Option<Message>,
-    /// The first request that waits for the buffer to be written, and how many do.
-    unsettled: Option<(Ticket, u32)>,
+    /// The requests with tickets from `settled` up to `framed` wait for the buffer to be written.
+    settled: u32,
+    framed: u32,
+    /// A read or an atomic is among them.
+    asked: bool,
     /// How many messages have gone on each of DDP's queues.
     sends: u32,
     requests: u32,
@@ -40,75 +43,6 @@ pub(super) struct Outbound {
     /// Nothing may follow what is in the buffer.
     ending: bool,
     written: usize,
-}
-
-/// A message with a payload.
-#[derive(Clone, Copy, Debug)]
-struct Message {
-    kind: Kind,
-    len: usize,
-    /// How much of the payload has been framed.
-    framed: usize,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Kind {
-    Send { ticket: Ticket, sequence: u32, solicited: bool },
-    Write { ticket: Ticket, to: Place, immediate: Option<u32>, solicited: bool },
-    Response { source: Place, to: Place, request: Option<Quote> },
-}
-
-/// The memory that a message's payload comes from.
-enum Payload<'a> {
-    Posted(&'a Work),
-    Exposed(Granted<'a>),
-    Empty,
-}
-
-impl Message {
-    /// The header and payload length of the frame that starts at `offset`.
-    #[inline]
-    fn frame(&self, offset: usize) -> (Header, usize) {
-        let len = (self.len - offset).min(MAX_PAYLOAD);
-        let last = offset + len == self.len;
-        let header = match self.kind {
-            Kind::Send { sequence, solicited, .. } => {
-                Header::Send { sequence, offset: offset as u32, solicited, last }
-            }
-            Kind::Write { to, .. } => Header::Write { to: to.offset(offset), last },
-            Kind::Response { to, .. } => Header::ReadResponse { to: to.offset(offset), last },
-        };
-        (header, len)
-    }
-
-    /// Holds on to the payload. A key is checked each time, since it may be revoked at any time.
-    fn payload<'a>(
-        &self,
-        shared: &'a Shared,
-        queues: &'a Connection<'_>,
-    ) -> Result<Payload<'a>, Stop> {
-        match self.kind {
-            _ if self.len == 0 => Ok(Payload::Empty),
-            Kind::Send { ticket, .. } | Kind::Write { ticket, .. } => {
-                queues.request(ticket).map(Payload::Posted).ok_or(Stop::Closed)
-            }
-            Kind::Response { source, request, .. } => {
-                let granted = Granted::ask(&shared.keys, source, self.len, Access::REMOTE_READ);
-                granted.map(Payload::Exposed).map_err(|fault| Stop::Fault(fault, request))
-            }
-        }
-    }
-}
-
-impl Payload<'_> {
-    fn range(&self, offset: usize, len: usize) -> impl Iterator<Item = Source<'_>> {
-        let (posted, exposed) = match self {
-            Self::Posted(work) => (Some(memory::sources(work, offset, len)), None),
-            Self::Exposed(granted) => (None, Some(granted.source().skip(offset).take(len))),
-            Self::Empty => (None, None),
-        };
-        posted.into_iter().flatten().chain(exposed)
-    }
 }
 
 impl Outbound {
@@ -197,20 +131,24 @@ impl Outbound {
     /// Completes the sends and writes whose last frames have gone.
     #[inline]
     fn settle(&mut self, queues: &mut Connection<'_>) {
-        let Some((mut ticket, count)) = self.unsettled.take() else { return };
-        for _ in 0..count {
-            let operation = queues.request(ticket).map(Work::operation);
-            if let Some(Operation::Send | Operation::Write { .. }) = operation {
+        while self.settled != self.framed {
+            let ticket = Ticket(self.settled);
+            self.settled = ticket.next().0;
+            let needs_response = |work: &Work| needs_response(work.operation());
+            if !self.asked || !queues.request(ticket).is_none_or(needs_response) {
                 queues.complete_request(ticket, Verdict::Done);
             }
-            ticket = ticket.next();
         }
+        self.asked = false;
     }
 
     /// Notes that a request's last frame is in the buffer or the stream.
-    #[inline]
+    #[inline(always)]
     fn framed(&mut self, ticket: Ticket) {
-        self.unsettled.get_or_insert((ticket, 0)).1 += 1;
+        if self.settled == self.framed {
+            self.settled = ticket.0;
+        }
+        self.framed = ticket.next().0;
     }
 
     /// Fills an empty buffer with frames, until it holds a batch or a large message is next.
@@ -232,7 +170,7 @@ impl Outbound {
             buffer.push_control(Header::Write { to: HELLO, last: true }, crc);
         }
         while buffer.len() < S::BATCH {
-            if let Some(message) = self.current {
+            if let Some(message) = &self.current {
                 if !crc && message.len - message.framed >= S::GATHER_BELOW {
                     break;
                 }
@@ -352,6 +290,7 @@ impl Outbound {
             _ => return Err("iWARP has no such operation"),
         };
         buffer.push_control(header, shared.terms.crc);
+        self.asked = true;
         shared.awaited.push_back(Awaited { ticket, sequence, read_len });
         self.framed(ticket);
         Ok(())
@@ -388,49 +327,9 @@ impl Outbound {
         queues: &Connection<'_>,
     ) -> Result<bool, Stop> {
         let Some(message) = self.current else { return Ok(true) };
-        let mut headers = [[0; MAX_LEN]; MAX_FRAMES];
-        let mut frames = [(0, 0); MAX_FRAMES];
-        let (mut offset, mut planned) = (message.framed, 0);
-        let mut room = stream.room(wire::frame_len(MAX_LEN + message.frame(offset).1))?;
-        while planned < MAX_FRAMES && offset < message.len {
-            let (header, len) = message.frame(offset);
-            let header_len = header.encode(len, &mut headers[planned]);
-            let Some(left) = room.checked_sub(wire::frame_len(header_len + len)) else { break };
-            frames[planned] = (header_len, len);
-            (room, offset, planned) = (left, offset + len, planned + 1);
-        }
-        if planned == 0 {
-            return Ok(false);
-        }
-
         let payload = message.payload(shared, queues)?;
-        let (mut pieces, mut used) = ([Source::EMPTY; MAX_PIECES], 0);
-        let mut offset = message.framed;
-        for (header, &(header_len, len)) in headers.iter().zip(&frames[..planned]) {
-            let trailer = Source::from(&[0; 7][..]).take(wire::trailer_len(header_len + len));
-            let header = Source::from(&header[..header_len]);
-            for piece in [header].into_iter().chain(payload.range(offset, len)).chain([trailer]) {
-                pieces[used] = piece;
-                used += 1;
-            }
-            offset += len;
-        }
-        let written = stream.write(&pieces[..used])?;
+        let (written, framed) = message.write_in_place(&payload, stream, buffer)?;
         self.written = self.written.wrapping_add(written);
-
-        // Every frame that was begun is finished, from the buffer if need be.
-        let (mut begun, mut framed) = (0, 0);
-        for &(header_len, len) in &frames[..planned] {
-            if begun < written {
-                begun += wire::frame_len(header_len + len);
-                framed += len;
-            }
-        }
-        let mut at = 0;
-        for piece in &pieces[..used] {
-            buffer.push(piece.take(begun.saturating_sub(at)).skip(written.saturating_sub(at)));
-            at += piece.len();
-        }
         self.advance(framed, false, buffer);
         Ok(written > 0)
     }
@@ -487,10 +386,14 @@ impl Shared {
 
     /// Whether a request must wait for responses that are awaited.
     fn holds_back(&self, work: &Work) -> bool {
-        let needs_response = !matches!(work.operation(), Operation::Send | Operation::Write { .. });
         work.flags().contains(Flags::FENCE)
-            || needs_response && self.awaited.len() >= usize::from(self.terms.reads_out)
+            || needs_response(work.operation())
+                && self.awaited.len() >= usize::from(self.terms.reads_out)
     }
+}
+
+fn needs_response(operation: &Operation) -> bool {
+    !matches!(operation, Operation::Send | Operation::Write { .. })
 }
 
 /// Counts a message on a queue, and returns its sequence number.

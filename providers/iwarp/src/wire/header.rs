@@ -187,6 +187,20 @@ pub(crate) fn body_len(bytes: &[u8]) -> Option<usize> {
     Some(2 + usize::from(u16::from_be_bytes(*bytes.first_chunk()?)))
 }
 
+/// If `bytes` start with a whole frame that is all of send number `sequence`, returns its payload
+/// and whether it is solicited. Most frames are, and this spares them [`Header::decode`].
+#[inline(always)]
+pub(crate) fn whole_send(bytes: &[u8], sequence: u32) -> Option<(&[u8], bool)> {
+    let header = bytes.first_chunk::<UNTAGGED_LEN>()?;
+    let solicited = header[3] == RDMAP_VERSION | opcode::SEND_SOLICITED;
+    let is_send = solicited || header[3] == RDMAP_VERSION | opcode::SEND;
+    let position = Fields(&header[4..]).position(queue::SEND);
+    let body = body_len(header)?;
+    let whole = header[2] == LAST | DDP_VERSION && bytes.len() >= super::frame_len(body);
+    (is_send && whole && position == Ok((sequence, 0))).then_some(())?;
+    Some((bytes.get(UNTAGGED_LEN..body)?, solicited))
+}
+
 impl Header {
     /// Decodes the header that starts `bytes`, or returns `None` if more must arrive first.
     #[inline(always)]

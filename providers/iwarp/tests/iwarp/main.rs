@@ -4,6 +4,7 @@
 
 mod bad_frames;
 mod capture;
+mod footprint;
 mod handshakes;
 mod node;
 mod processes;
