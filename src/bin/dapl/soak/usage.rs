@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
 /// What the allocator may keep from a busier moment than any during the warm-up.
-const MEMORY_SLACK: u64 = 4 << 20;
+const MEMORY_SLACK: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Usage {
@@ -48,7 +48,7 @@ mod tests {
         let one_more = Usage { descriptors: before.descriptors + 1, ..before };
         assert!(one_more.check_flat_since(before).is_err());
 
-        let _leak = std::hint::black_box(vec![1_u8; 2 * MEMORY_SLACK as usize]);
+        let _leak = std::hint::black_box(vec![1_u8; 4 * MEMORY_SLACK as usize]);
         let memory = Usage::of(rustix::process::getpid()).unwrap().memory;
         assert!(Usage { memory, ..before }.check_flat_since(before).is_err());
     }
