@@ -1,5 +1,14 @@
 //! The fabric itself, and the core of `dapl` as programs on the fabric see it.
 
+mod closing;
 mod fabric;
+mod flags;
+mod ledger;
+mod readiness;
+mod registration;
 mod rig;
+mod routing;
+mod shared_queues;
 mod transfers;
+mod upcalls;
+mod waiting;

@@ -1,8 +1,15 @@
 //! Two hosts and a connection between them.
 
-use std::{error::Error, iter, time::Duration};
+use std::{
+    error::Error,
+    iter,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
 
-use dapl_evd::{Buffer, Endpoint, EndpointBuilder, Evd, Event, Incoming, Listener, Pool, Post};
+use dapl_evd::{
+    Buffer, Endpoint, EndpointBuilder, Evd, Event, Incoming, Listener, Pool, Post, Progress,
+};
 use dapl_sim::{Fabric, Host, for_seeds};
 
 pub(crate) type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -61,6 +68,13 @@ impl Rig {
         Self::between(fabric, client, server)
     }
 
+    /// A real-time rig whose server has the given kind of progress.
+    pub(crate) fn live(progress: Progress) -> Outcome<Self> {
+        let fabric = Fabric::real_time(0);
+        let (client, server) = (fabric.host()?, fabric.build_host().progress(progress).open()?);
+        Self::between(fabric, client, server)
+    }
+
     pub(crate) fn between(fabric: Fabric, client: Host, server: Host) -> Outcome<Self> {
         let requests = Evd::new(4);
         let listener = server.adapter().listen(QUALIFIER, &requests)?;
@@ -98,7 +112,7 @@ impl Rig {
     ) -> Outcome<(Endpoint, Endpoint)> {
         let (client, server) = (client.build()?, server.build()?);
         self.join(&client, &server)?;
-        for side in [&self.client, &self.server] {
+        for side in [&self.server, &self.client] {
             assert_eq!(describe(&self.next(&side.evd)?), "established");
         }
         Ok((client, server))
@@ -125,4 +139,13 @@ pub(crate) fn take_all(evd: &Evd) -> Vec<Event> {
 /// Takes and describes what is queued.
 pub(crate) fn told(evd: &Evd) -> Vec<String> {
     take_all(evd).iter().map(describe).collect()
+}
+
+/// Sets a flag when it is dropped, so that other threads stop even if a test fails.
+pub(crate) struct Raise<'a>(pub(crate) &'a AtomicBool);
+
+impl Drop for Raise<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
 }
