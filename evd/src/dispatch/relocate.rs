@@ -95,8 +95,11 @@ pub(super) fn relocate(
         to.queue.announce(&mut to.tail, &mut after);
     }
     let target = to.queue;
+    let handled = Some(to.queue).filter(|queue| queue.gate.is_open());
     drop((from, to));
     after.run();
+    // A stream that has ended feeds nothing, so announcing did not reach its lane.
+    handled.inspect(|queue| lanes.iter().for_each(|lane| lane.request_backlog(queue)));
     target.run_backlog();
     Ok(())
 }
@@ -111,14 +114,14 @@ fn move_stream(
     let attached = from.head.streams.try_remove(index as usize)?;
     let (source, ended) = (attached.source.clone(), attached.ended);
     let index = to.head.streams.insert(attached) as u32;
+    let lane = source.traits.lane.upgrade();
     if ended {
         to.head.ended.push_back((to.tail.clock, index));
     } else {
-        let lane = source.traits.lane.upgrade();
         to.queue.begin_feed(&mut to.head, &source, lane.as_ref());
         from.queue.end_feed(&mut from.head, &source, lane.as_ref());
-        lanes.extend(lane);
     }
+    lanes.extend(lane);
     let mut route = source.route.lock();
     (route.queue, route.index, route.version) = (to.queue.clone(), index, route.version + 1);
     source.version.store(route.version, Relaxed);

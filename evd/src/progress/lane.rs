@@ -194,7 +194,7 @@ impl LaneCore {
     }
 
     /// Asks whoever drives the lane next to run `queue`'s backlog.
-    pub(super) fn request_backlog(&self, queue: &Arc<Queue>) {
+    pub(crate) fn request_backlog(&self, queue: &Arc<Queue>) {
         let mut backlogs = self.backlogs.lock();
         if !backlogs.iter().any(|other| Arc::ptr_eq(other, queue)) {
             backlogs.push(queue.clone());

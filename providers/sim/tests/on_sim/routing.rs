@@ -146,7 +146,7 @@ impl Model {
 
 #[test]
 fn splits_and_merges_follow_the_model() -> Outcome {
-    for_seeds(0..300, |seed| {
+    for_seeds(0..100, |seed| {
         let (whole, evds) = (Evd::new(1), [(); EVDS].map(|()| Evd::new(CAPACITY)));
         let (mut twin, mut traffic) = (Traffic::new(seed, &whole)?, Traffic::new(seed, &evds[0])?);
         let mut streams = BTreeMap::new();

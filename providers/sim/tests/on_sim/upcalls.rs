@@ -346,6 +346,6 @@ fn a_handler_gets_the_events_of_an_ended_connection_that_are_merged_in() -> Outc
     let heard = listen_in(&handled, Policy::Serial, |_| {})?;
     drop(rig.server.endpoint().build()?);
     handled.merge(&rig.server.evd)?;
-    assert_eq!(heard.recv_timeout(Duration::from_secs(2))?, "disconnected");
+    assert_eq!(heard.recv_timeout(PATIENCE)?, "disconnected");
     Ok(())
 }
