@@ -56,6 +56,7 @@ mod manual {
     }
 
     pages! {
+        Misuse: "../tests/misuse.md",
         Readme: "../README.md",
         Consuming: "../docs/consuming.md",
         Events: "../docs/events.md",

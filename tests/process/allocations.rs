@@ -1,0 +1,169 @@
+//! The steady state allocates nothing, on any thread.
+
+use std::{
+    alloc::System,
+    hint::black_box,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    thread,
+    time::Duration,
+};
+
+use dapl::{
+    Access, Adapter, Completion, Endpoint, Evd, Event, Flags, Handler, Options, Policy, Pool, Post,
+    Progress, Status, WaitSet,
+};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+use crate::link::{LONG, Outcome, connect};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const ROUNDS: usize = 300;
+/// Queues and per-thread state grow once, whenever timing first needs them. So the steady state is
+/// the first run of rounds that allocates nothing; a cost per event would never allow one.
+const WARM_UPS: usize = 5;
+
+fn steady(mut round: impl FnMut() -> Outcome) -> Outcome {
+    let mut counts = [0; WARM_UPS + 1];
+    for count in &mut counts {
+        let region = Region::new(ALLOCATOR);
+        (0..ROUNDS).try_for_each(|_| round())?;
+        *count = region.change().allocations + region.change().reallocations;
+        if *count == 0 {
+            return Ok(());
+        }
+    }
+    Err(format!("allocations in each run of {ROUNDS} rounds: {counts:?}").into())
+}
+
+pub(crate) fn are_counted(_: &str) -> Outcome {
+    let wasteful = steady(|| Ok(black_box(Box::new(1u8))).map(drop));
+    assert!(wasteful.is_err());
+    Ok(())
+}
+
+pub(crate) fn software_events(_: &str) -> Outcome {
+    let ([there, back], mut batch) = ([Evd::new(32), Evd::new(32)], Vec::with_capacity(32));
+    steady(|| {
+        there.post_batch(&[0; 32])?;
+        there.dequeue()?;
+        assert_eq!(there.dequeue_batch(&mut batch, 32)?, 31);
+        batch.clear();
+        Ok(())
+    })?;
+    thread::scope(|scope| {
+        scope.spawn(|| while there.wait(LONG).and_then(|_| back.post(0)).is_ok() {});
+        let result = steady(|| {
+            // Long enough for the other thread to stop spinning and sleep.
+            thread::sleep(Duration::from_micros(300));
+            Ok(there.post(0).and_then(|()| back.wait(LONG).map(drop))?)
+        });
+        there.abort();
+        result
+    })
+}
+
+struct Link {
+    adapter: Adapter,
+    evd: Evd,
+    pool: Pool,
+    ends: [Endpoint; 2],
+}
+
+impl Link {
+    fn open(name: &str, progress: Progress) -> Outcome<Self> {
+        let (adapter, evd) = (Options::new().progress(progress).open(name)?, Evd::new(16));
+        Ok(Self { pool: adapter.pool(8, 1024)?, ends: connect(&adapter, [&evd; 2])?, adapter, evd })
+    }
+
+    fn message(&self, flags: Flags) -> Outcome {
+        self.ends[1].recv(self.pool.get_wait(LONG)?)?;
+        let mut message = self.pool.get_wait(LONG)?;
+        message.set_len(1000)?;
+        Ok(self.ends[0].post(Post::send(message).flags(flags))?)
+    }
+
+    /// A send, its receive, a write and a read in each round, whose events `next` takes.
+    fn transfers(&self, mut next: impl FnMut() -> Outcome<Event>) -> Outcome {
+        let memory = self.adapter.zone().expose(vec![0; 1000], Access::all())?;
+        steady(|| {
+            self.message(Flags::empty())?;
+            self.ends[0].post(Post::write(self.pool.copy_of(&[1; 1000])?, memory.remote()))?;
+            self.ends[0].post(Post::read(self.pool.get()?, memory.remote()))?;
+            (0..4).try_for_each(|_| next().map(|event| succeeded(&event)))
+        })
+    }
+}
+
+fn succeeded(event: &Event) {
+    assert!(matches!(event, Event::Completion(done) if done.status() == Status::Success));
+}
+
+pub(crate) fn polled_transfers(name: &str) -> Outcome {
+    let link = Link::open(name, Progress::Manual)?;
+    link.transfers(|| {
+        loop {
+            if let Some(event) = link.evd.dequeue()? {
+                return Ok(event);
+            }
+        }
+    })
+}
+
+pub(crate) fn blocking_transfers(name: &str) -> Outcome {
+    let link = Link::open(name, Progress::Automatic)?;
+    link.transfers(|| Ok(link.evd.wait(LONG)?))?;
+    // A wait with nothing to take sleeps on the lane.
+    steady(|| {
+        assert!(link.evd.wait(Some(Duration::from_micros(300))).is_err());
+        Ok(())
+    })
+}
+
+pub(crate) fn wait_set(name: &str) -> Outcome {
+    let (link, set) = (Link::open(name, Progress::Automatic)?, WaitSet::new());
+    set.insert(&link.evd, 0)?;
+    link.transfers(|| {
+        set.wait(LONG)?;
+        Ok(link.evd.dequeue()?.ok_or("the EVD was not ready")?)
+    })
+}
+
+pub(crate) fn suppressed_sends(name: &str) -> Outcome {
+    let link = Link::open(name, Progress::Automatic)?;
+    steady(|| {
+        link.message(Flags::SUPPRESS)?;
+        succeeded(&link.evd.wait(LONG)?);
+        Ok(())
+    })
+}
+
+#[derive(Default)]
+struct Counter(AtomicU64);
+
+impl Handler for Counter {
+    fn completion(&self, done: Completion) {
+        self.0.fetch_add((done.status() == Status::Success).into(), SeqCst);
+    }
+
+    fn software(&self, _: u64) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+pub(crate) fn upcalls(name: &str) -> Outcome {
+    let (link, counter) = (Link::open(name, Progress::Manual)?, Arc::new(Counter::default()));
+    link.evd.set_handler(counter.clone(), Policy::Serial)?;
+    steady(|| {
+        link.message(Flags::empty())?;
+        link.evd.post(0)?;
+        while counter.0.compare_exchange(3, 0, SeqCst, SeqCst).is_err() {
+            link.adapter.lane().poll();
+        }
+        Ok(())
+    })
+}
