@@ -2,7 +2,7 @@
 //!
 //! One protocol engine speaks iWARP, the standard for RDMA over TCP, on either of two links:
 //!
-//! - [`Tcp`] reaches any host, and any other iWARP implementation.
+//! - [`Tcp`] reaches any host, and the Linux kernel's own software iWARP (`siw`).
 //! - [`Shm`] reaches processes on this machine, through shared memory.
 //!
 //! ```

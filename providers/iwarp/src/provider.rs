@@ -56,7 +56,7 @@ macro_rules! common_options {
         }
 
         /// How many unfinished requests a lane's listeners hold, at least 1. One more turns the
-        /// oldest away. The default is 1024.
+        /// oldest away. The default is 512.
         #[must_use]
         pub fn max_handshakes(mut self, count: usize) -> Self {
             self.options.max_handshakes = count;

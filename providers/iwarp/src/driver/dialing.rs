@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::greeting::{Greeting, Mishap};
 use crate::{
-    engine::handshake::{Offer, Terms},
+    engine::handshake::{self, Offer, Terms},
     link::socket,
     wire::{fault::Fault, startup::Kind},
 };
@@ -73,7 +73,12 @@ impl Dialing {
             Some((reply, private_data)) if reply.rejected => {
                 Err(End::Rejected(private_data.into()))
             }
-            Some((reply, _)) => self.offer.settle(reply).map(Some).map_err(broken),
+            Some((reply, _)) => self.offer.settle(reply).map(Some).map_err(|fault| {
+                // The peer believes that it is connected. If it has gone, it need not be told.
+                let objection = handshake::objection(fault);
+                let _ = socket::send_startup(self.greeting.socket.as_fd(), &objection, None);
+                broken(fault)
+            }),
             None => Ok(None),
         }
     }

@@ -110,6 +110,17 @@ impl<N: Network> Listeners<N> {
                 }
                 // The trouble of that one connection.
                 Err(Errno::CONNABORTED | Errno::PROTO | Errno::INTR) => {}
+                // The kernel looks for a descriptor before it looks for a caller.
+                Err(Errno::MFILE | Errno::NFILE)
+                    if !socket::has_caller(listener.socket.as_fd()) =>
+                {
+                    pause = None;
+                    break;
+                }
+                // Silent peers may not hold the descriptors that others need.
+                Err(Errno::MFILE | Errno::NFILE) if !self.handshakes.is_empty() => {
+                    self.give_up_oldest(context)
+                }
                 Err(errno) => {
                     tracing::warn!(error = %dapl_evd::Error::os("accept", errno), "a listener pauses");
                     context.report(AsyncKind::Other, errno.raw_os_error() as u32);

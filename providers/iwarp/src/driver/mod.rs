@@ -62,7 +62,7 @@ impl Default for Options {
             crc: false,
             receive_timeout: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
-            max_handshakes: 1024,
+            max_handshakes: 512,
         }
     }
 }
@@ -138,7 +138,7 @@ impl<N: Network> Lane<N> {
         match &mut self.entries[slot].stage {
             Stage::Dialing(dialing) => finish(context, dialing.key, reason),
             Stage::Open(session) => {
-                session.stop(Stop::Closed, Some(reason), context, &mut self.spares)
+                session.stop(Stop::GaveUp, Some(reason), context, &mut self.spares)
             }
         }
         self.remove(slot);

@@ -54,7 +54,7 @@ impl<L: Link> Session<L> {
     #[inline]
     fn may_receive(&self) -> bool {
         match self.engine.input {
-            Input::Open => self.link.may_have_input(),
+            Input::Open | Input::Unwanted => self.link.may_have_input(),
             Input::Resumed => true,
             Input::Starved | Input::Over => false,
         }
@@ -166,8 +166,9 @@ impl<L: Link> Session<L> {
         self.serve(true, context, spares);
         let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
         if passed(self.limit) {
-            let reason = if self.engine.has_closed() { End::Disconnected } else { End::TimedOut };
-            self.stop(Stop::Closed, Some(reason), context, spares);
+            // A peer that has all we sent, and merely never answers, does not spoil a disconnect.
+            let clean = self.engine.has_closed() && self.link.has_delivered();
+            self.stop(if clean { Stop::Closed } else { Stop::GaveUp }, None, context, spares);
             return false;
         }
         if passed(self.starves) {
@@ -181,6 +182,8 @@ impl<L: Link> Session<L> {
         let Engine { input, output, .. } = self.engine;
         input != Input::Resumed
             && output != Output::Ready
-            && self.link.park(input == Input::Open, output == Output::Blocked)
+            && self
+                .link
+                .park(matches!(input, Input::Open | Input::Unwanted), output == Output::Blocked)
     }
 }

@@ -1,9 +1,14 @@
 //! What the two sides agree on before the first message.
 
 use crate::wire::{
+    self,
     fault::Fault,
+    header::{Header, MAX_LEN},
     startup::{Enhanced, Startup},
 };
+
+/// The depth that leaves the matter to the consumers (RFC 6581).
+const ANY_DEPTH: u16 = 0x3fff;
 
 /// What one side brings to a handshake.
 #[derive(Clone, Copy, Debug)]
@@ -74,6 +79,10 @@ impl Offer {
         if self.crc && !reply.crc {
             return Err(Fault::CrcRefused);
         }
+        let too_many = self.reads_in + 1..ANY_DEPTH;
+        if reply.enhanced.is_some_and(|theirs| too_many.contains(&theirs.reads_out)) {
+            return Err(Fault::DepthRefused);
+        }
         match reply.enhanced.filter(|theirs| theirs.peer_to_peer) {
             Some(theirs) if theirs.ready_by_write => Ok(self.terms(reply, Opening::SendReady)),
             Some(_) => Err(Fault::ReadyMessage),
@@ -95,6 +104,15 @@ impl Offer {
 /// Refuses a request or reply that no offer could satisfy.
 pub(crate) fn check(theirs: Startup) -> Result<(), Fault> {
     if theirs.markers { Err(Fault::Markers) } else { Ok(()) }
+}
+
+/// The frame with which an initiator turns down a reply that [`Offer::settle`] refused.
+pub(crate) fn objection(fault: Fault) -> Vec<u8> {
+    let mut header = [0; MAX_LEN];
+    let len = Header::terminate(fault, None).encode(0, &mut header);
+    let mut frame = header[..wire::frame_len(len)].to_vec();
+    wire::seal(&mut frame);
+    frame
 }
 
 /// The frame that rejects `request`, in the revision that it used.

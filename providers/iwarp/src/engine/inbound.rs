@@ -12,7 +12,7 @@ use dapl_evd::{
 };
 
 use super::{
-    BUDGET, Broken, GOODBYE, HELLO, Input, Owed, Shared, Spares, Stop, Stream, Turn,
+    BUDGET, GOODBYE, HELLO, Input, Owed, Shared, Spares, Stop, Stream, Turn,
     buffer::Buffer,
     handshake::Opening,
     placement::{OVERSHOOT, Partial, Target},
@@ -59,7 +59,7 @@ enum Step {
 
 impl Inbound {
     /// Reads and parses until the stream is drained or the budget is spent. Returns whether
-    /// anything happened. The bare end of the stream is [`Broken::Vanished`].
+    /// anything happened.
     #[inline]
     pub(super) fn receive<S: Stream>(
         &mut self,
@@ -114,7 +114,7 @@ impl Inbound {
             return partial.read_in_place(shared, buffer, turn);
         }
         let asked = if self.partial.is_some() { OVERSHOOT } else { S::BATCH };
-        let count = turn.stream.read(&[buffer.vacancy().take(asked)])?.ok_or(Broken::Vanished)?;
+        let count = turn.stream.read(&[buffer.vacancy().take(asked)])?.ok_or(Stop::Ended)?;
         buffer.commit(count);
         Ok((count, asked))
     }

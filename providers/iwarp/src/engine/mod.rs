@@ -54,6 +54,10 @@ const GOODBYE: Place = Place { address: 2, ..HELLO };
 pub(crate) enum Stop {
     /// One side has disconnected.
     Closed,
+    /// This side cannot go on, for a reason that the caller knows.
+    GaveUp,
+    /// The peer's stream has ended with no goodbye.
+    Ended,
     /// The peer did something wrong, in the quoted frame if there is one.
     Fault(Fault, Option<Quote>),
     /// The peer says that we did.
@@ -83,6 +87,8 @@ pub(crate) enum Input {
     Starved,
     /// One may have been, and there are bytes to parse even if the stream has no more.
     Resumed,
+    /// Nothing more is acted on, and the stream is read only to find its end.
+    Unwanted,
     /// The peer's stream has ended.
     Over,
 }
@@ -153,7 +159,7 @@ pub(crate) struct Engine {
     pub(crate) output: Output,
     /// A graceful disconnect is under way.
     closing: bool,
-    /// Why writing failed. The connection goes on until the input that came before is used up.
+    /// How a write learnt that the peer has gone. The connection goes on until the input that came before is used up.
     write_error: Option<Errno>,
 }
 
@@ -211,6 +217,9 @@ impl Engine {
     /// Reads, and acts on what came. Returns whether anything did.
     #[inline]
     pub(crate) fn receive<S: Stream>(&mut self, turn: &mut Turn<'_, S>) -> Result<bool, Stop> {
+        if self.input == Input::Unwanted {
+            return self.discard(turn.stream, turn.spares).then_some(false).ok_or(Stop::Closed);
+        }
         let before = (self.shared.heard, self.shared.greeted, self.shared.awaited.len());
         let moved = match self.inbound.receive(&mut self.shared, &mut self.input, turn) {
             Ok(moved) => moved,
@@ -236,7 +245,7 @@ impl Engine {
                 Err(stop)
             }
             // Whatever a failed write learnt, a later read is told only that the stream is over.
-            Stop::Broken(Broken::Vanished) => {
+            Stop::Ended => {
                 let errno = self.write_error.filter(|&errno| errno != Errno::PIPE);
                 match errno.map(Broken::Socket) {
                     Some(broken) => Err(broken.into()),
@@ -246,6 +255,8 @@ impl Engine {
             }
             Stop::Closed => {
                 self.input = Input::Over;
+                // What came with the goodbye may have been all that our own close waited for.
+                self.wake_output();
                 self.check_closed().map(|()| true)
             }
             _ => Err(stop),
@@ -258,7 +269,13 @@ impl Engine {
         let before = self.outbound.written();
         match self.outbound.transmit(&mut self.shared, self.closing, turn) {
             Ok(output) => self.output = output,
-            Err(Stop::Broken(Broken::Socket(errno))) => {
+            Err(Stop::Broken(Broken::Socket(
+                errno @ (Errno::PIPE
+                | Errno::CONNRESET
+                | Errno::TIMEDOUT
+                | Errno::HOSTUNREACH
+                | Errno::NETUNREACH),
+            ))) => {
                 (self.output, self.write_error) = (Output::Over, Some(errno));
             }
             Err(stop) => return Err(stop),
@@ -268,15 +285,18 @@ impl Engine {
 
     /// Stops once neither side's graceful disconnect has anything left to wait for.
     #[inline]
-    fn check_closed(&self) -> Result<(), Stop> {
+    fn check_closed(&mut self) -> Result<(), Stop> {
+        if self.input == Input::Starved && self.has_closed() {
+            // The consumer is done, and has no receive for what remains. The final event still waits
+            // for the peer, or a program that exits on it could reset sends that are under way.
+            self.input = Input::Unwanted;
+        }
         let closed = match self.input {
-            Input::Open | Input::Resumed => false,
-            // The consumer has said that it is done, and has posted no receive for what remains.
-            Input::Starved => self.has_closed(),
             // If both sides are closing, the peer still reads our sends but answers nothing.
             Input::Over => {
                 !self.closing || self.output == Output::Over || !self.shared.awaited.is_empty()
             }
+            _ => false,
         };
         if closed { Err(Stop::Closed) } else { Ok(()) }
     }
@@ -285,28 +305,32 @@ impl Engine {
     pub(crate) fn stop(&mut self, stop: Stop, spares: &mut Spares) -> End {
         let protocol = |text: &str| End::Broken(Error::Protocol(text.into()));
         let lost = |text: &str| End::Broken(Error::PeerLost(text.into()));
-        let terminate =
-            |fault: Fault, culprit| Some(Header::Terminate { code: fault.code(), culprit });
+        let give_up = Header::terminate(Fault::Local, None);
         let (last_words, end) = match stop {
             Stop::Closed => (self.outbound.goodbye(&self.shared), End::Disconnected),
-            Stop::Fault(fault, culprit) => (terminate(fault, culprit), protocol(fault.text())),
+            Stop::GaveUp => (self.shared.may_send().then_some(give_up), End::TimedOut),
+            Stop::Fault(fault, culprit) => {
+                (Some(Header::terminate(fault, culprit)), protocol(fault.text()))
+            }
             Stop::Terminated(code) => {
                 (None, End::Broken(Error::Terminated(format!("it was sent {code}").into())))
             }
             Stop::Impossible(reason) => {
-                (terminate(Fault::Local, None), End::Broken(Error::InvalidArgument(reason)))
+                (Some(give_up), End::Broken(Error::InvalidArgument(reason)))
             }
             Stop::Broken(Broken::Corrupt) => (None, protocol("a corrupt ring in shared memory")),
-            Stop::Broken(Broken::Vanished) => (None, lost("it went away without disconnecting")),
+            Stop::Ended | Stop::Broken(Broken::Vanished) => {
+                (None, lost("it went away without disconnecting"))
+            }
             Stop::Broken(Broken::Socket(errno)) => {
                 (None, lost(&io::Error::from(errno).to_string()))
             }
         };
         self.inbound.abandon(spares);
-        if matches!(stop, Stop::Broken(_)) {
+        if matches!(stop, Stop::Ended | Stop::Broken(_)) {
             (self.input, self.output) = (Input::Over, Output::Over);
         } else {
-            self.input = Input::Open;
+            self.input = Input::Unwanted;
         }
         if self.output != Output::Over {
             self.outbound.queue_last_words(last_words, self.shared.terms.crc, spares);
@@ -324,9 +348,14 @@ impl Engine {
         if self.output != Output::Over {
             self.output = self.outbound.linger(stream, spares).unwrap_or(Output::Over);
         }
+        !self.discard(stream, spares) && self.output == Output::Over
+    }
+
+    /// Reads and drops what has come. Returns whether more may.
+    fn discard<S: Stream>(&mut self, stream: &mut S, spares: &mut Spares) -> bool {
         if self.input != Input::Over && !self.inbound.discard(stream, spares) {
             self.input = Input::Over;
         }
-        self.input == Input::Over && self.output == Output::Over
+        self.input != Input::Over
     }
 }

@@ -380,7 +380,7 @@ impl Outbound {
 
 impl Shared {
     #[inline]
-    fn may_send(&self) -> bool {
+    pub(super) fn may_send(&self) -> bool {
         self.heard || matches!(self.terms.opening, Opening::SendReady | Opening::SendAtWill)
     }
 

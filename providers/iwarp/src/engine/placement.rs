@@ -5,10 +5,10 @@ use dapl_evd::{
     provider::{Connection, Ticket, Verdict, Work},
 };
 
-use super::{Broken, MAX_SEGMENTS, Shared, Stop, Stream, Turn, buffer::Buffer, queues};
+use super::{MAX_SEGMENTS, Shared, Stop, Stream, Turn, buffer::Buffer, queues};
 use crate::{
     memory::{self, Granted, Sink},
-    wire::header::Place,
+    wire::header::{Header, MAX_LEN, Place, Quote},
 };
 
 /// How far a read that fills a destination goes on into the buffer: past the end of its frame and
@@ -68,7 +68,7 @@ impl Partial {
         let mut sinks = [Sink::EMPTY; MAX_SEGMENTS + 1];
         let used = match self.target {
             Target::Exposed(place) => {
-                granted = Granted::ask(&shared.keys, place, self.payload, Access::REMOTE_WRITE)?;
+                granted = self.grant(place, shared)?;
                 sinks[0] = granted.sink().take(direct);
                 1
             }
@@ -82,7 +82,7 @@ impl Partial {
             }
         };
         sinks[used] = buffer.vacancy().take(OVERSHOOT);
-        let count = turn.stream.read(&sinks[..=used])?.ok_or(Broken::Vanished)?;
+        let count = turn.stream.read(&sinks[..=used])?.ok_or(Stop::Ended)?;
         buffer.commit(count.saturating_sub(direct));
         self.advance(count.min(direct));
         Ok((count, direct + OVERSHOOT))
@@ -96,16 +96,24 @@ impl Partial {
         queues: &Connection<'_>,
     ) -> Result<(), Stop> {
         if let Target::Exposed(place) = self.target {
-            // Asking for all that is left means that a frame that ends out of bounds writes nothing.
-            Granted::ask(&shared.keys, place, self.payload, Access::REMOTE_WRITE)?
-                .grant
-                .write(bytes);
+            self.grant(place, shared)?.grant.write(bytes);
         } else {
             let (work, offset) = self.work(queues)?;
             memory::fill(work, offset, bytes);
         }
         self.advance(bytes.len());
         Ok(())
+    }
+
+    /// Asks for all that is left, so that a frame that ends out of bounds writes nothing.
+    #[inline]
+    fn grant<'a>(&self, to: Place, shared: &'a Shared) -> Result<Granted<'a>, Stop> {
+        Granted::ask(&shared.keys, to, self.payload, Access::REMOTE_WRITE).map_err(|fault| {
+            // The frame's own header may have left the buffer, so this one stands for the rest of it.
+            let mut header = [0; MAX_LEN];
+            Header::Write { to, last: self.last }.encode(self.payload, &mut header);
+            Stop::Fault(fault, Quote::of(&header))
+        })
     }
 
     /// The post that the payload goes to, and where in it.

@@ -138,7 +138,7 @@ impl Lane {
             return Ok(());
         };
         let mut turn = Turn { stream, spares, context, key };
-        if matches!(engine.input, Input::Open | Input::Resumed) {
+        if !matches!(engine.input, Input::Starved | Input::Over) {
             engine.receive(&mut turn)?;
         }
         if matches!(engine.output, Output::Ready | Output::Blocked) {

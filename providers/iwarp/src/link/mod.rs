@@ -54,6 +54,11 @@ pub(crate) trait Link: Stream + AsFd + Debug + Send + 'static {
     /// Whether a read could find anything. Makes no system call.
     fn may_have_input(&self) -> bool;
 
+    /// Whether everything written is with the peer, and would survive the link being dropped.
+    fn has_delivered(&self) -> bool {
+        true
+    }
+
     /// Takes note of an edge on the socket.
     fn notified(&mut self, edge: Edge);
 

@@ -11,6 +11,7 @@ use std::{
 use dapl_evd::{Error, Result, provider::End};
 use rustix::{
     cmsg_space,
+    event::{self, PollFd, PollFlags, Timespec},
     io::Errno,
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -35,6 +36,11 @@ pub(super) fn open(family: AddressFamily) -> Result<OwnedFd> {
 
 pub(crate) fn accept(listener: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
     net::accept_with(listener, FLAGS)
+}
+
+/// Whether a connection may be waiting to be accepted.
+pub(crate) fn has_caller(listener: BorrowedFd<'_>) -> bool {
+    event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
 }
 
 /// What an error from a socket that is still connecting says about the attempt.
@@ -139,6 +145,14 @@ pub(super) fn defer_port(socket: BorrowedFd<'_>) -> Result<(), Errno> {
     let status =
         unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), 4) };
     outcome(status as isize).map(drop)
+}
+
+/// How many bytes that were written the peer's host has not acknowledged.
+pub(super) fn unacknowledged(socket: BorrowedFd<'_>) -> Result<i32, Errno> {
+    let mut count = 0_i32;
+    // SAFETY: this request writes one `int`.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
+    outcome(status as isize).map(|_| count)
 }
 
 fn outcome(result: isize) -> Result<usize, Errno> {

@@ -196,6 +196,11 @@ impl Link for TcpLink {
         true
     }
 
+    fn has_delivered(&self) -> bool {
+        // The end of the stream counts as a byte.
+        socket::unacknowledged(self.as_fd()).is_ok_and(|count| count <= 1)
+    }
+
     fn notified(&mut self, edge: Edge) {
         self.drained = false;
         self.hung_up |= edge.hung_up;

@@ -60,7 +60,21 @@ faults! {
     PrivateDataLength = 0x2004, "an impossible length of private data";
     Markers = 0x2004, "a demand for MPA markers, which are not supported";
     CrcRefused = 0x2004, "a refusal of the CRC that was asked for";
+    DepthRefused = 0x2006, "a demand for a greater read depth than was offered";
     ReadyMessage = 0x2007, "a peer-to-peer mode that was not offered";
+}
+
+impl Fault {
+    /// The code for a tagged frame, in which DDP finds some faults before RDMAP would.
+    pub(crate) fn tagged_code(self) -> Code {
+        match self {
+            Self::UnknownKey => Code(0x1100),
+            Self::OutOfBounds => Code(0x1101),
+            Self::Wraps => Code(0x1103),
+            Self::DdpVersion => Code(0x1104),
+            _ => self.code(),
+        }
+    }
 }
 
 impl Code {
@@ -71,11 +85,11 @@ impl Code {
 
     fn fault(self) -> Option<Fault> {
         match self.0 {
-            // DDP and RDMAP each have their own codes for these, and peers use either.
-            0x0103 | 0x1100 | 0x1102 => Some(Fault::UnknownKey),
-            0x1101 => Some(Fault::OutOfBounds),
-            0x1103 => Some(Fault::Wraps),
-            _ => Fault::ALL.iter().copied().find(|fault| fault.code() == self),
+            // A key of another zone, which we do not tell from an unknown one.
+            0x0103 | 0x1102 => Some(Fault::UnknownKey),
+            _ => {
+                Fault::ALL.iter().copied().find(|it| it.code() == self || it.tagged_code() == self)
+            }
         }
     }
 }

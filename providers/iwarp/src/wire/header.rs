@@ -53,6 +53,9 @@ const COMPARE_SWAP: u32 = 2;
 
 /// A terminate message's flags for "the offending frame's length and DDP header follow".
 const QUOTES_HEADER: u16 = 0xc000;
+/// Its flag for "and so does the body of that read request".
+const QUOTES_BODY: u16 = 0x2000;
+const READ_REQUEST_LEN: usize = UNTAGGED_LEN + 28;
 
 /// A place in memory that a key grants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -145,27 +148,34 @@ pub(crate) enum Header {
     },
 }
 
-/// The length field and DDP header of a frame, as a terminate message quotes them.
+/// The start of a frame as a terminate message quotes it: its length field, its DDP header, and the
+/// body of a read request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Quote([u8; UNTAGGED_LEN]);
+pub(crate) struct Quote {
+    bytes: [u8; READ_REQUEST_LEN],
+    len: u8,
+}
 
 impl Quote {
-    /// Quotes the frame that starts `bytes`, if enough of it is there.
-    pub(crate) fn of(bytes: &[u8]) -> Option<Self> {
-        let header = bytes.get(..ddp_len(*bytes.get(2)?))?;
-        let mut quote = [0; UNTAGGED_LEN];
-        quote[..header.len()].copy_from_slice(header);
-        Some(Self(quote))
+    /// Quotes the frame that starts `frame`, if enough of it is there.
+    pub(crate) fn of(frame: &[u8]) -> Option<Self> {
+        let &[_, _, ddp, rdmap] = frame.first_chunk()?;
+        let is_read = ddp & TAGGED == 0 && rdmap & OPCODE_MASK == opcode::READ_REQUEST;
+        let quoted =
+            frame.get(..READ_REQUEST_LEN).filter(|_| is_read).or(frame.get(..ddp_len(ddp)))?;
+        let mut bytes = [0; _];
+        bytes[..quoted.len()].copy_from_slice(quoted);
+        Some(Self { bytes, len: quoted.len() as u8 })
     }
 
     /// The frame's sequence number, if it was a read or atomic request.
     pub(crate) fn request_sequence(&self) -> Option<u32> {
-        let mut fields = Fields(&self.0[8..]);
-        (self.0[2] & TAGGED == 0 && fields.u32() == queue::REQUEST).then(|| fields.u32())
+        let mut fields = Fields(&self.bytes[8..]);
+        (!self.is_tagged() && fields.u32() == queue::REQUEST).then(|| fields.u32())
     }
 
-    fn bytes(&self) -> &[u8] {
-        &self.0[..ddp_len(self.0[2])]
+    fn is_tagged(&self) -> bool {
+        self.bytes[2] & TAGGED != 0
     }
 }
 
@@ -202,6 +212,12 @@ pub(crate) fn whole_send(bytes: &[u8], sequence: u32) -> Option<(&[u8], bool)> {
 }
 
 impl Header {
+    /// The message that tells the peer of `fault`.
+    pub(crate) fn terminate(fault: Fault, culprit: Option<Quote>) -> Self {
+        let tagged = culprit.is_some_and(|culprit| culprit.is_tagged());
+        Self::Terminate { code: if tagged { fault.tagged_code() } else { fault.code() }, culprit }
+    }
+
     /// Decodes the header that starts `bytes`, or returns `None` if more must arrive first.
     #[inline(always)]
     pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Decoded>, Fault> {
@@ -330,7 +346,11 @@ impl Header {
             Self::Terminate { code, culprit } => {
                 out.whole(opcode::TERMINATE, queue::TERMINATE, 1).put(&code.0.to_be_bytes());
                 match culprit {
-                    Some(quote) => out.put(&QUOTES_HEADER.to_be_bytes()).put(quote.bytes()),
+                    Some(quote) => {
+                        let quoted = &quote.bytes[..quote.len.into()];
+                        let body = if quoted.len() == READ_REQUEST_LEN { QUOTES_BODY } else { 0 };
+                        out.put(&(QUOTES_HEADER | body).to_be_bytes()).put(quoted)
+                    }
                     None => out.put(&[0; 2]),
                 }
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dapl_evd::{
-    Access, Change, Disconnect, Endpoint, Event, Exposed, Fault, Post, RemoteRegion, Status,
+    Access, Change, Disconnect, Endpoint, Event, Exposed, Fault, Flags, Post, RemoteRegion, Status,
 };
 use dapl_iwarp::Tcp;
 
@@ -59,12 +59,16 @@ fn refused(
     access: Access,
     aim: impl Fn(&Scene, RemoteRegion, u64) -> (u64, u32),
     words: &str,
-    code: u16,
+    [write_code, code]: [u16; 2],
 ) {
     let read = |from| raw::read(1, from);
-    let attempts: [(_, &dyn Fn(_) -> _); _] =
-        [(16, &raw::write), (SIZE as u64, &raw::write), (16, &read), (8, &raw::add_one)];
-    for (len, attempt) in attempts {
+    let attempts: [(_, &dyn Fn(_) -> _, _); _] = [
+        (16, &raw::write, write_code),
+        (SIZE as u64, &raw::write, write_code),
+        (16, &read, code),
+        (8, &raw::add_one, code),
+    ];
+    for (len, attempt, code) in attempts {
         let mut scene = Scene::new(tcp());
         let exposed = scene.expose(SIZE, access);
         let (address, key) = aim(&scene, exposed.remote(), len);
@@ -76,7 +80,12 @@ fn refused(
 
 #[test]
 fn a_guessed_key_is_refused() {
-    refused(ALL, |_, region, _| (region.address(), region.key() ^ 1), "key that is wrong", 0x0100);
+    refused(
+        ALL,
+        |_, region, _| (region.address(), region.key() ^ 1),
+        "key that is wrong",
+        [0x1100, 0x0100],
+    );
 }
 
 #[test]
@@ -84,7 +93,7 @@ fn a_stale_key_is_refused() {
     let stale = |scene: &Scene, region: RemoteRegion, _| {
         (region.address(), scene.expose(SIZE, ALL).remote().key())
     };
-    refused(ALL, stale, "revoked", 0x0100);
+    refused(ALL, stale, "revoked", [0x1100, 0x0100]);
 }
 
 #[test]
@@ -92,7 +101,7 @@ fn another_zones_key_is_refused() {
     let mut scene = Scene::new(tcp());
     let exposed = scene.node().adapter.new_zone().unwrap().expose(vec![0; 8], ALL).unwrap();
     scene.peer.say(&raw::write(exposed.remote()));
-    scene.expect("another zone", 0x0100);
+    scene.expect("another zone", 0x1100);
     assert_eq!(exposed.revoke(), [0; 8]);
 }
 
@@ -101,13 +110,18 @@ fn a_range_that_sticks_out_by_one_byte_is_refused_whole() {
     let late = |_: &Scene, region: RemoteRegion, len| {
         (region.address() + region.len() - len + 1, region.key())
     };
-    refused(ALL, late, "range outside", 0x0101);
-    refused(ALL, |_, region, _| (region.address() - 1, region.key()), "range outside", 0x0101);
+    refused(ALL, late, "range outside", [0x1101, 0x0101]);
+    refused(
+        ALL,
+        |_, region, _| (region.address() - 1, region.key()),
+        "range outside",
+        [0x1101, 0x0101],
+    );
 }
 
 #[test]
 fn a_range_that_wraps_is_refused() {
-    refused(ALL, |_, region, _| (u64::MAX - 3, region.key()), "wraps", 0x0104);
+    refused(ALL, |_, region, _| (u64::MAX - 3, region.key()), "wraps", [0x1103, 0x0104]);
 }
 
 #[test]
@@ -150,7 +164,7 @@ fn a_key_that_is_revoked_in_mid_frame_stops_the_write() {
     let memory = exposed.revoke();
     let before = memory.clone();
     scene.peer.say(&frame[SIZE / 2..]);
-    scene.expect("revoked", 0x0100);
+    scene.expect("revoked", 0x1100);
     assert!(memory == before);
 }
 
@@ -285,4 +299,47 @@ fn a_graceful_disconnect_ends_whatever_the_peer_does() {
         assert!(matches!(node.event(), Event::Completion(_)));
         node.change(change);
     }
+}
+
+#[test]
+fn a_disconnect_is_not_clean_while_its_sends_are_stuck_in_the_socket() {
+    let node = Node::new(tcp());
+    let endpoint = node.adapter.endpoint(&node.evd).disconnect_timeout(BRIEF).build().unwrap();
+    let _deaf = RawPeer::join(&node, &endpoint);
+    // More than the peer's window, and less than our socket takes.
+    endpoint.send(node.blank(400_000)).unwrap();
+    node.success();
+    endpoint.disconnect(Disconnect::Graceful);
+    node.failure(Change::Broken, "timed out");
+}
+
+#[test]
+fn a_graceful_disconnect_goes_on_when_its_last_response_comes_with_a_goodbye() {
+    let node = Node::new(tcp());
+    let endpoint = node.endpoint();
+    let mut peer = RawPeer::join(&node, &endpoint);
+    endpoint.post(Post::read(node.blank(2), RemoteRegion::from_raw(0, 1, 2))).unwrap();
+    endpoint.post(Post::send(node.buffer(b"fenced")).flags(Flags::FENCE)).unwrap();
+    endpoint.disconnect(Disconnect::Graceful);
+    assert_eq!(peer.frame().0, READ_REQUEST);
+    let goodbye = tagged(raw::WRITE, u32::from_be_bytes(*b"dapl"), 2, b"");
+    peer.say(&[tagged(READ_RESPONSE, 1, 0, b"ok"), goodbye].concat());
+    assert_eq!(peer.frame(), (SEND, b"fenced".to_vec()));
+    assert_eq!([node.bytes(), node.bytes()], [&b"ok"[..], b"fenced"]);
+    node.change(Change::Disconnected);
+}
+
+#[test]
+fn a_graceful_disconnect_waits_for_the_peer_even_past_an_unwanted_message() {
+    let node = Node::new(tcp());
+    let endpoint = node.endpoint();
+    let mut peer = RawPeer::join(&node, &endpoint);
+    endpoint.recv(node.blank(8)).unwrap();
+    peer.say(&[1, 2].map(|sequence| untagged(SEND, [0, sequence, 0], b"message")).concat());
+    node.success();
+    endpoint.disconnect(Disconnect::Graceful);
+    peer.expect_end();
+    assert!(node.evd.dequeue().unwrap().is_none());
+    drop(peer);
+    node.change(Change::Disconnected);
 }

@@ -212,6 +212,7 @@ fn a_bad_reply_is_named() {
         (&b"220 mail ready\r\n"[..], "not iWARP"),
         (b"MPA ID Rep Frame\x00\x01\x00\x00", "refusal of the CRC"),
         (b"MPA ID Rep Frame\xc0\x01\x00\x00", "markers"),
+        (b"MPA ID Rep Frame\x50\x02\x00\x04\x80\x01\x80\x81", "greater read depth"),
         (b"MPA ID Rep Frame\x40\x01\xff\xff", "length of private data"),
     ] {
         let endpoint = node.endpoint();
@@ -220,5 +221,8 @@ fn a_bad_reply_is_named() {
         assert_eq!(peer.hear(24), b"MPA ID Req Frame\x50\x02\x00\x04\x80\x80\x80\x80");
         peer.say(reply);
         node.failure(Change::Refused, words);
+        if words.contains("depth") {
+            assert_eq!(peer.terminate_code(), 0x2006);
+        }
     }
 }

@@ -10,7 +10,10 @@ use std::{
 
 use dapl_evd::{AsyncKind, Change, Error, Event, Status, provider::Provider};
 use dapl_iwarp::Shm;
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::{
+    net::{self, AddressFamily, SocketType},
+    process::{Resource, Rlimit, setrlimit},
+};
 
 use crate::{
     node::{Node, PATIENCE, Pair, loopback, on_every_link, tcp},
@@ -100,6 +103,25 @@ fn a_listener_without_descriptors_neither_spins_nor_dies() {
         near.recv(client.blank(2)).unwrap();
         far.send(server.buffer(b"ok")).unwrap();
         assert_eq!(client.bytes(), b"ok");
+    });
+}
+
+#[test]
+fn silent_peers_give_up_their_descriptors_to_one_that_speaks() {
+    alone(&[], || {
+        let node = Node::new(tcp().handshake_timeout(Duration::MAX));
+        let listener = node.adapter.listen(0, &node.evd).unwrap();
+        let [mut silent, mut first] = [(); 2].map(|()| RawPeer::dial(listener.qualifier()));
+        first.say(REQUEST);
+        // Connections are accepted in order, so the silent one has its descriptor by now.
+        let _held = node.incoming();
+        let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        let _files = hoard();
+        net::connect(&socket, &loopback().with_port(listener.qualifier() as u16)).unwrap();
+        let mut second = RawPeer::new(socket.into());
+        second.say(REQUEST);
+        silent.expect_end();
+        node.incoming();
     });
 }
 

@@ -161,11 +161,11 @@ fn messages_wait_for_their_receives_even_after_a_disconnect(provider: impl Provi
             client.success();
         }
         near.disconnect(how);
-        client.change(Change::Disconnected);
         for count in 0..100 {
             far.recv(server.blank(1)).unwrap();
             assert_eq!(server.bytes(), [count]);
         }
+        client.change(Change::Disconnected);
         server.change(Change::Disconnected);
     }
 }
