@@ -58,6 +58,8 @@ pub(crate) struct Agenda {
     traffic: BinaryHeap<Entry>,
     timers: BTreeSet<(Duration, PairId, Timer)>,
     deadlines: BTreeMap<(PairId, Timer), Duration>,
+    /// When the timers that are overdue were first seen to be.
+    noticed: Duration,
 }
 
 impl Agenda {
@@ -86,15 +88,25 @@ impl Agenda {
         self.next_traffic().into_iter().chain(self.timers.first().map(|timer| timer.0)).min()
     }
 
-    /// Traffic goes first, so that a lane that was not driven for a while does not time out on an
-    /// answer that it has.
+    /// An overdue timer waits for the traffic that was due when it was noticed, and for no more. So
+    /// a lane that was not driven for a while does not time out on an answer that it has, and a
+    /// busy one still times out.
     pub(crate) fn pop(&mut self, now: Duration) -> Option<Entry> {
-        if self.next_traffic().is_some_and(|due| due <= now) {
+        let overdue = self.timers.first().copied().filter(|timer| timer.0 <= now);
+        if overdue.is_some_and(|timer| timer.0 > self.noticed) {
+            self.noticed = now;
+        }
+        let horizon = if overdue.is_some() { self.noticed } else { now };
+        if self.next_traffic().is_some_and(|due| due <= horizon) {
             return self.traffic.pop();
         }
-        let &(deadline, pair, timer) = self.timers.first().filter(|timer| timer.0 <= now)?;
+        let (deadline, pair, timer) = overdue?;
         self.cancel(pair, timer);
         Some(Entry { due: (deadline, 0), item: Item::Local(pair, Task::Expired(timer)) })
+    }
+
+    pub(crate) fn discard(&mut self, unwanted: impl Fn(&Item) -> bool) {
+        self.traffic.retain(|entry| !unwanted(&entry.item));
     }
 
     pub(crate) fn into_traffic(self) -> impl Iterator<Item = Item> {
@@ -122,3 +134,24 @@ impl PartialEq for Entry {
 }
 
 impl Eq for Entry {}
+
+#[cfg(test)]
+mod tests {
+    use dapl_evd::provider::ConnectionKey;
+
+    use super::*;
+
+    #[test]
+    fn a_timer_yields_to_old_traffic_but_not_to_a_steady_flow() {
+        let (mut agenda, at) = (Agenda::default(), Duration::from_secs);
+        let traffic = |due| Entry { due: (at(due), due), item: Item::Notice(AsyncKind::Other) };
+        let pair = PairId { serial: 0, host: 0, lane: 0, key: ConnectionKey(0) };
+        agenda.start(pair, Timer::Disconnect, at(1));
+        agenda.push(traffic(2));
+        let popped = (3..7).map(|now| {
+            agenda.push(traffic(now));
+            agenda.pop(at(now)).map(|entry| entry.due.0.as_secs())
+        });
+        assert_eq!(Vec::from_iter(popped.flatten()), [2, 3, 1, 4]);
+    }
+}

@@ -213,6 +213,7 @@ impl Network {
         let Some(lane) = self.lanes.remove(&id) else { return };
         self.ports[lane.host].listeners.retain(|_, listener| listener.0 != id);
         lane.agenda.into_traffic().for_each(|item| self.bounce(item));
+        self.bounce_stalled(|lane, _| lane == id);
     }
 
     pub(crate) fn lanes_of(&self, host: usize) -> Vec<usize> {
@@ -334,6 +335,24 @@ impl Network {
                 }
             }
         }
+    }
+
+    /// Frees what is stalled on its way to a pair that has ended, and its request to connect.
+    pub(crate) fn forget(&mut self, pair: PairId) {
+        self.stalled.retain(|(_, it)| !matches!(&it.item, Item::Dial(dial) if dial.from == pair));
+        self.bounce_stalled(|_, item| matches!(item, Item::Packet(packet) if packet.to == pair));
+    }
+
+    /// Loses every request of `pair` that has not arrived, so that the peer sees no gap in them.
+    pub(crate) fn abandon_requests(&mut self, pair: PairId) {
+        let its = |item: &Item| matches!(item, Item::Packet(it) if it.requester() == Some(pair));
+        self.stalled.retain(|(_, entry)| !its(&entry.item));
+        self.lanes.values_mut().for_each(|lane| lane.agenda.discard(its));
+    }
+
+    fn bounce_stalled(&mut self, chosen: impl Fn(usize, &Item) -> bool) {
+        let gone = self.stalled.extract_if(.., |(lane, entry)| chosen(*lane, &entry.item));
+        Vec::from_iter(gone).into_iter().for_each(|(_, entry)| self.bounce(entry.item));
     }
 
     fn stall(&mut self, lane: usize, entry: Entry) {

@@ -250,6 +250,7 @@ impl Turn<'_> {
         self.pair.peer = None;
         self.pair.waiting.clear();
         self.pair.unserved.clear();
+        self.network.forget(self.pair.id);
         Timer::ALL.into_iter().for_each(|timer| self.network.cancel_timer(self.pair.id, timer));
         while let Some(ticket) = self.pair.flight.pop() {
             if !self.withholds() {

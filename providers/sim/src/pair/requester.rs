@@ -103,6 +103,7 @@ impl Turn<'_> {
     /// The retries have run out.
     pub(super) fn give_up(&mut self) {
         if let Some(ticket) = self.pair.flight.pop() {
+            self.network.abandon_requests(self.pair.id);
             self.fail(ticket, Fault::Transport);
         }
     }

@@ -122,8 +122,7 @@ fn a_short_partition_is_survived_and_a_long_one_is_not() -> Outcome {
         assert_eq!(told(&rig.server.evd), ["PortDown"]);
         b.port_up();
         rig.fabric.run();
-        let late = told(&rig.server.evd);
-        assert_eq!((&*late[0], &*late[late.len() - 1]), ("PortUp", "broken"));
+        assert_eq!(told(&rig.server.evd), ["PortUp", "Receive 2 Flushed", "broken"]);
         Ok(())
     })
 }
