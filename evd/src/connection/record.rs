@@ -251,6 +251,6 @@ fn push_run(
 
 #[inline(always)]
 fn suppress(done: Done, source: &Source, after: &mut Aftermath) {
-    source.count_bypassed();
     after.release(done.buffers);
+    source.count_bypassed();
 }

@@ -4,7 +4,7 @@ use std::{fmt, mem, slice};
 
 use super::{
     Buffer, Frozen,
-    span::{MAX_SPAN, Span, View},
+    span::{MAX_SPAN, Span, Vacancy, View},
 };
 
 /// The segments of one post, in order: usually a single [`Buffer`] or [`Frozen`] slice.
@@ -126,13 +126,12 @@ impl Buffers {
         }
     }
 
-    /// Drops them if that only counts down a shared slice, and otherwise gives them back.
+    /// Returns them to their pools, and gives `later` what must wait until no lock is held.
     #[inline(always)]
-    pub(crate) fn drop_unless_last(self) -> Option<Self> {
+    pub(crate) fn vacate(self, later: impl FnMut(Vacancy)) {
         match self.0 {
-            Repr::One(span) => span.drop_unless_last().map(|span| Self(Repr::One(span))),
-            Repr::List(None) => None,
-            list => Some(Self(list)),
+            Repr::One(span) => span.vacate().into_iter().for_each(later),
+            list => Self(list).into_spans().filter_map(Span::vacate).for_each(later),
         }
     }
 

@@ -16,7 +16,6 @@ mod remote;
 mod span;
 mod zone;
 
-pub(crate) use self::zone::ZoneId;
 pub use self::{
     buffer::{Buffer, Frozen},
     buffers::{Buffers, Segment},
@@ -26,3 +25,4 @@ pub use self::{
     remote::RemoteRegion,
     zone::Zone,
 };
+pub(crate) use self::{span::Vacancy, zone::ZoneId};

@@ -161,6 +161,26 @@ impl Hold {
         // SAFETY: `Store::lend` leaked a strong reference to this allocation.
         unsafe { Arc::from_raw(self.chunk().store.as_ptr()) }
     }
+
+    /// Counts this hold off, and frees the chunk if it was the last.
+    ///
+    /// # Safety
+    ///
+    /// The hold is not used or dropped afterwards.
+    #[inline(always)]
+    unsafe fn let_go(&self) -> Option<Vacancy> {
+        let holds = &self.chunk().holds;
+        if holds.load(Relaxed) != 1 && holds.fetch_sub(1, Release) != 1 {
+            return None;
+        }
+        fence(Acquire);
+        let index = self.chunk().index;
+        // SAFETY: the count shows that no other hold exists, and the caller is done with this one.
+        let store = unsafe { self.take_store() };
+        // The list has room for every chunk.
+        _ = store.free.push(index);
+        Some(Vacancy(store))
+    }
 }
 
 impl Clone for Hold {
@@ -177,17 +197,19 @@ impl Clone for Hold {
 impl Drop for Hold {
     #[inline]
     fn drop(&mut self) {
-        let holds = &self.chunk().holds;
-        if holds.load(Relaxed) != 1 && holds.fetch_sub(1, Release) != 1 {
-            return;
-        }
-        fence(Acquire);
-        let index = self.chunk().index;
-        // SAFETY: the count shows that no other hold exists, and this one is being dropped.
-        let store = unsafe { self.take_store() };
-        // The list has room for every chunk.
-        _ = store.free.push(index);
-        store.returned.notify();
+        // SAFETY: the hold is being dropped.
+        drop(unsafe { self.let_go() });
+    }
+}
+
+/// What is left to do once a chunk is free. Dropping it wakes those who wait for one, and may end
+/// the registration and drop its owner, so no lock may be held then.
+pub(crate) struct Vacancy(Arc<Store>);
+
+impl Drop for Vacancy {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.returned.notify();
     }
 }
 
@@ -284,15 +306,11 @@ impl Span {
         span
     }
 
-    /// Drops the span unless that would return its chunk, which may run a consumer's code.
+    /// The part of dropping the span that may be done under a lock.
     #[inline(always)]
-    pub(super) fn drop_unless_last(self) -> Option<Self> {
-        let holds = &self.hold.chunk().holds;
-        if holds.try_update(Release, Relaxed, |holds| (holds > 1).then(|| holds - 1)).is_err() {
-            return Some(self);
-        }
-        std::mem::forget(self);
-        None
+    pub(super) fn vacate(self) -> Option<Vacancy> {
+        // SAFETY: the hold goes with the span, which is never dropped.
+        unsafe { ManuallyDrop::new(self).hold.let_go() }
     }
 
     /// Gives up writing, and the capacity beyond the length.

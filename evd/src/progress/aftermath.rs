@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::Parker;
-use crate::{Buffers, dispatch::Queue, sync::thread_local};
+use crate::{Buffers, dispatch::Queue, memory::Vacancy, sync::thread_local};
 
 /// Something that may run a consumer's code, take other locks, or make a slow system call.
 pub(crate) enum Deferred {
@@ -17,7 +17,7 @@ pub(crate) enum Deferred {
     Wake(Waker),
     /// The queue has events for its handler, and a driver must be asked to deliver them.
     Backlog(Arc<Queue>),
-    Release(Buffers),
+    Release(Vacancy),
     Discard(Box<dyn Send>),
 }
 
@@ -27,7 +27,7 @@ impl Deferred {
             Self::Unpark(parker) => parker.unpark(),
             Self::Wake(waker) => waker.wake(),
             Self::Backlog(queue) => queue.feeders.request_backlog(&queue),
-            Self::Release(buffers) => drop(buffers),
+            Self::Release(vacancy) => drop(vacancy),
             Self::Discard(value) => drop(value),
         }
     }
@@ -52,11 +52,10 @@ impl Aftermath {
         self.0.push(deferred);
     }
 
+    /// The buffers are back in their pools at once, since whoever takes a later event counts on it.
     #[inline(always)]
     pub(crate) fn release(&mut self, buffers: Buffers) {
-        if let Some(last) = buffers.drop_unless_last() {
-            self.push(Deferred::Release(last));
-        }
+        buffers.vacate(|vacancy| self.push(Deferred::Release(vacancy)));
     }
 
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {

@@ -1,9 +1,10 @@
 use std::{
+    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
 
-use dapl_evd::{Buffers, Error, Evd, Event, Post, Progress, Quantity, StreamKind};
+use dapl_evd::{Buffers, Error, Evd, Event, Flags, Pool, Post, Progress, Quantity, StreamKind};
 
 use crate::{NOW, PATIENTLY, drain, support::Bench, until_owned, value};
 
@@ -184,4 +185,33 @@ fn a_refused_split_moves_nothing() {
     assert!(matches!(other.merge(&evd), Err(Error::Closed)));
     evd.merge(&evd).unwrap();
     assert_eq!((drain(&evd), drain(&into)), (vec![1], vec![]));
+}
+
+#[test]
+fn a_suppressed_buffer_is_back_before_a_later_event_can_be_taken() {
+    /// Its drop is the first thing to run once the lane is unlocked, as another thread might.
+    struct Witness([u8; 1], Evd, Pool, mpsc::Sender<(usize, usize)>);
+    impl AsRef<[u8]> for Witness {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Witness {
+        fn drop(&mut self) {
+            self.3.send((self.1.len(), self.2.available())).unwrap();
+        }
+    }
+
+    let (bench, evd, (tell, told)) = (Bench::new(Progress::Manual), Evd::new(4), mpsc::channel());
+    let (endpoint, pool) = (bench.connect(&evd, 0), bench.adapter.pool(3, 8).unwrap());
+    let witness = Witness([0], evd.clone(), pool.clone(), tell);
+    let quietly = |buffers: Buffers| Post::send(buffers).flags(Flags::SUPPRESS);
+    let mut posts = vec![
+        quietly(bench.adapter.zone().register_read_only(witness).unwrap().into()),
+        quietly(pool.get().unwrap().into()),
+        quietly([pool.get().unwrap(), pool.get().unwrap()].into()),
+        Post::send(Buffers::new()),
+    ];
+    endpoint.post_batch(&mut posts).unwrap();
+    assert_eq!(told.try_recv(), Ok((1, 3)));
 }
