@@ -19,6 +19,7 @@ use std::{
 
 use dapl::{Adapter, Endpoint, Evd, Event, Flags, Frozen, Outcome, Pool, Post};
 use rustix::{
+    io::fcntl_dupfd_cloexec,
     process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit},
     thread::{CpuSet, sched_setaffinity},
 };
@@ -99,6 +100,10 @@ fn main() -> Result<()> {
     let connections = args.first().map_or(Ok(1000), |count| count.parse())?.max(BUSY);
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    // The kernel pauses for milliseconds whenever it doubles the table of descriptors. That would
+    // weigh most on the smaller run, and hide a cost that grows.
+    fcntl_dupfd_cloexec(std::io::stderr(), i32::try_from(connections)? + 64)
+        .map_err(|_| "there are too few descriptors: raise `ulimit -Hn`")?;
     let serves = env::var_os(SERVER).is_some();
     if let Some(cpu) = args.get(2).filter(|_| serves) {
         let mut only = CpuSet::new();

@@ -30,7 +30,7 @@ impl Link {
     }
 
     /// Posts, waiting for a slot if need be.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&self, post: Post) -> Result<()> {
         let posted = self.endpoint.post(post);
         posted.or_else(|refused| self.post_when_free(refused.into_inner()))
@@ -50,7 +50,7 @@ impl Link {
     }
 
     /// The next successful completion.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&self) -> Result<Completion> {
         loop {
             let event = self.evd.wait(Some(PATIENCE)).map_err(|error| self.explain(error))?;
@@ -104,7 +104,7 @@ impl Link {
 
 /// The completion, if the event is a successful one. The final event is an error. Failures and
 /// flushes are passed over, since the final event follows with the cause.
-#[inline]
+#[inline(always)]
 pub(crate) fn success(event: Event) -> Result<Option<Completion>> {
     match event {
         Event::Completion(done) if done.status() == Status::Success => Ok(Some(done)),
