@@ -98,13 +98,18 @@ impl<'a> Sink<'a> {
 
     /// Copies as much of `source` as fits. One of the two is always a link's or a lane's own
     /// buffer, so they never overlap.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_from(self, source: Source<'_>) {
         let (from, to, len) = (source.start, self.0.start.cast_mut(), source.len.min(self.len()));
         // SAFETY: both ranges hold `len` bytes, and only those that are `shared` can be raced for.
         unsafe {
             if source.shared || self.0.shared {
                 copy_racy(from, to, len);
+            } else if (8..=16).contains(&len) {
+                // Two words that may overlap, where a call would cost more than the copy.
+                for at in [0, len - 8] {
+                    ptr::copy(from.add(at), to.add(at), 8);
+                }
             } else {
                 ptr::copy(from, to, len);
             }
@@ -126,7 +131,21 @@ pub(crate) fn sources(work: &Work, offset: usize, len: usize) -> impl Iterator<I
     work.range(offset, len).map(|extent| Source::new(extent.start, extent.len, false))
 }
 
-/// The same for a receive or a read. Other posts may not be written, and yield nothing.
+/// The memory of a post that has a single segment, as most have.
+#[inline(always)]
+pub(crate) fn only_source(work: &Work) -> Option<Source<'_>> {
+    let mut extents = work.extents();
+    let only = (extents.len() == 1).then(|| extents.next())??;
+    Some(Source::new(only.start, only.len, false))
+}
+
+/// The same for a receive, which may be written.
+#[inline(always)]
+pub(crate) fn only_sink(work: &Work) -> Option<Sink<'_>> {
+    only_source(work).filter(|_| matches!(work.operation(), Operation::Receive)).map(Sink)
+}
+
+/// As [`sources`], for a receive or a read. Other posts may not be written, and yield nothing.
 #[inline]
 pub(crate) fn sinks(work: &Work, offset: usize, len: usize) -> impl Iterator<Item = Sink<'_>> {
     let writable = matches!(work.operation(), Operation::Receive | Operation::Read { .. });
@@ -134,7 +153,6 @@ pub(crate) fn sinks(work: &Work, offset: usize, len: usize) -> impl Iterator<Ite
 }
 
 /// Copies `bytes` into a receive or a read, from `offset`, as far as they fit.
-#[inline(always)]
 pub(crate) fn fill(work: &Work, offset: usize, bytes: &[u8]) {
     let mut rest = Source::from(bytes);
     for sink in sinks(work, offset, bytes.len()) {

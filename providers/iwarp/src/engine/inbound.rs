@@ -127,15 +127,28 @@ impl Inbound {
         buffer: &mut Buffer,
         queues: &mut Connection<'_>,
     ) -> Result<Input, Stop> {
+        if shared.heard && !shared.terms.crc && self.receive.is_none() && self.partial.is_none() {
+            self.take_whole_sends(buffer, queues);
+            if buffer.is_empty() {
+                return Ok(Input::Open);
+            }
+        }
+        self.parse_any::<S>(shared, buffer, queues)
+    }
+
+    #[inline(never)]
+    fn parse_any<S: Stream>(
+        &mut self,
+        shared: &mut Shared,
+        buffer: &mut Buffer,
+        queues: &mut Connection<'_>,
+    ) -> Result<Input, Stop> {
         loop {
             if let Some(partial) = &mut self.partial {
                 if !partial.take_from(buffer, shared, queues)? {
                     return Ok(Input::Open);
                 }
                 self.partial = None;
-            }
-            if shared.heard && !shared.terms.crc && self.receive.is_none() {
-                self.take_whole_sends(buffer, queues);
             }
             let bytes = buffer.bytes();
             let Some(body) = header::body_len(bytes) else { return Ok(Input::Open) };
@@ -185,11 +198,12 @@ impl Inbound {
         while let Some((payload, solicited)) = header::whole_send(bytes, self.sends.wrapping_add(1))
             && let Some((ticket, work)) = queues.take_receive()
         {
-            if payload.len() > work.size() {
+            let Some(sink) = memory::only_sink(work).filter(|sink| sink.len() >= payload.len())
+            else {
                 self.receive = Some((ticket, 0));
                 break;
-            }
-            memory::fill(work, 0, payload);
+            };
+            sink.copy_from(payload.into());
             queues.complete_receive(
                 ticket,
                 Verdict::Received { len: payload.len() as u32, solicited },

@@ -226,13 +226,9 @@ impl Outbound {
         match *work.operation() {
             Operation::Send => {
                 let sequence = count(&mut self.sends);
-                if len < S::GATHER_BELOW {
+                if let Some(only) = memory::only_source(work).filter(|_| len < S::GATHER_BELOW) {
                     let header = Header::Send { sequence, offset: 0, solicited, last: true };
-                    buffer.push_frame(
-                        header,
-                        (len, memory::sources(work, 0, len)),
-                        shared.terms.crc,
-                    );
+                    buffer.push_frame(header, (len, [only]), shared.terms.crc);
                     self.framed(ticket);
                 } else {
                     self.start(Kind::Send { ticket, sequence, solicited }, len);

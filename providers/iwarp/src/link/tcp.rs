@@ -46,6 +46,11 @@ impl TcpNetwork {
             .and_then(|()| sockopt::set_tcp_keepintvl(&socket, seconds(10)))
             .and_then(|()| sockopt::set_tcp_user_timeout(&socket, self.silence.as_millis() as u32))
             .map_err(|errno| Error::os("set a socket's options", errno))?;
+        if self.address.ip().is_loopback() {
+            // There is no path to protect, and an algorithm that paces, such as BBR, would cost a
+            // fifth of the bandwidth. If this is refused, the system's choice still works.
+            let _ = sockopt::set_tcp_congestion(&socket, "reno");
+        }
         Ok(socket)
     }
 

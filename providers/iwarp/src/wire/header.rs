@@ -201,14 +201,18 @@ pub(crate) fn body_len(bytes: &[u8]) -> Option<usize> {
 /// and whether it is solicited. Most frames are, and this spares them [`Header::decode`].
 #[inline(always)]
 pub(crate) fn whole_send(bytes: &[u8], sequence: u32) -> Option<(&[u8], bool)> {
+    const PLAIN: u8 = RDMAP_VERSION | opcode::SEND;
+    const SOLICITED: u8 = RDMAP_VERSION | opcode::SEND_SOLICITED;
     let header = bytes.first_chunk::<UNTAGGED_LEN>()?;
-    let solicited = header[3] == RDMAP_VERSION | opcode::SEND_SOLICITED;
-    let is_send = solicited || header[3] == RDMAP_VERSION | opcode::SEND;
-    let position = Fields(&header[4..]).position(queue::SEND);
+    if header[2] != LAST | DDP_VERSION
+        || !matches!(header[3], PLAIN | SOLICITED)
+        || Fields(&header[4..]).position(queue::SEND) != Ok((sequence, 0))
+    {
+        return None;
+    }
     let body = body_len(header)?;
-    let whole = header[2] == LAST | DDP_VERSION && bytes.len() >= super::frame_len(body);
-    (is_send && whole && position == Ok((sequence, 0))).then_some(())?;
-    Some((bytes.get(UNTAGGED_LEN..body)?, solicited))
+    let payload = bytes.get(..super::frame_len(body))?.get(UNTAGGED_LEN..body)?;
+    Some((payload, header[3] == SOLICITED))
 }
 
 impl Header {

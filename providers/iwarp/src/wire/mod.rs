@@ -18,7 +18,7 @@ const CRC_LEN: usize = 4;
 
 /// The length of a whole frame whose header and payload take `body` bytes.
 pub(crate) const fn frame_len(body: usize) -> usize {
-    body.next_multiple_of(4) + CRC_LEN
+    ((body + 3) & !3) + CRC_LEN
 }
 
 /// The length of the padding and CRC field that follow `body` bytes of header and payload.

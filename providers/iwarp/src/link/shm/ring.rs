@@ -279,12 +279,15 @@ impl Reader {
                     Some(_) => return Err(Corrupt),
                 }
             }
+            let words;
             let record = if self.record.end <= INLINE {
-                Sink::atomic(&self.ring.cell(self.next).inline)
+                let inline = self.ring.cell(self.next).inline.each_ref();
+                words = inline.map(|word| word.load(Relaxed).to_ne_bytes());
+                Source::from(words.as_flattened())
             } else {
-                self.ring.bulk(self.next)
+                self.ring.bulk(self.next).as_source()
             };
-            let part = record.as_source().take(self.record.end).skip(self.record.start);
+            let part = record.take(self.record.end).skip(self.record.start);
             let part = part.take(sink.len() - done);
             sink.skip(done).copy_from(part);
             done += part.len();
