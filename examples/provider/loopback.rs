@@ -14,7 +14,7 @@ use std::{
         mpsc::{self, Receiver, Sender},
     },
     task::Waker,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use dapl::{
@@ -27,6 +27,8 @@ use dapl::{
 
 use super::wire::{Frame, Message, Wire};
 
+const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
+
 /// Who listens on each qualifier, in the whole process.
 static LISTENERS: Mutex<BTreeMap<u64, (Sender<Request>, Waker)>> = Mutex::new(BTreeMap::new());
 
@@ -36,7 +38,7 @@ pub(crate) struct Loopback;
 // SAFETY: only `gather` and `scatter` touch a post's memory, between taking and completing it.
 unsafe impl Provider for Loopback {
     fn info(&self) -> Info {
-        let mut info = Info::new("loopback", Ipv4Addr::LOCALHOST.into());
+        let mut info = Info::new("loopback", HERE.into());
         info.capabilities = Capabilities::DELIVERY
             | Capabilities::SHARED_QUEUES
             | Capabilities::SOLICITED
@@ -64,10 +66,9 @@ impl Lane {
 
     /// Lets a link do all that it can, and drains it if that ends it.
     fn advance(&mut self, context: &mut Context, key: ConnectionKey) {
-        if let (Some(link), Some(mut connection)) =
-            (self.links.get_mut(&key), context.connection(key))
-            && let Err(reason) = link.advance(&mut connection)
-        {
+        let Some(link) = self.links.get_mut(&key) else { return };
+        let Some(mut connection) = context.connection(key) else { return };
+        if let Err(reason) = link.advance(&mut connection) {
             self.links.remove(&key);
             connection.end(reason);
             connection.drained();
@@ -130,7 +131,9 @@ impl Driver for Lane {
         let Request { wire, .. } = *request.expect("a provider gets only its own requests");
         wire.send(Frame::Accept(private_data.to_vec()));
         self.adopt(key, wire, None);
-        context.connection(key).into_iter().for_each(|mut it| it.established(&[]));
+        if let Some(mut connection) = context.connection(key) {
+            connection.established(&[]);
+        }
     }
 
     fn doorbell(&mut self, context: &mut Context, key: ConnectionKey) {
@@ -138,13 +141,13 @@ impl Driver for Lane {
     }
 
     fn disconnect(&mut self, context: &mut Context, key: ConnectionKey, how: Disconnect) {
-        if let (Some(link), Some(connection)) = (self.links.get_mut(&key), context.connection(key))
-        {
-            let grace =
-                (how == Disconnect::Graceful).then(|| connection.settings().disconnect_timeout);
-            (link.closing, link.deadline) =
-                (true, Some(Instant::now() + grace.unwrap_or_default()));
-        }
+        let Some(link) = self.links.get_mut(&key) else { return };
+        let Some(connection) = context.connection(key) else { return };
+        let grace = match how {
+            Disconnect::Graceful => connection.settings().disconnect_timeout,
+            Disconnect::Abrupt => Duration::ZERO,
+        };
+        (link.closing, link.deadline) = (true, Some(Instant::now() + grace));
         self.advance(context, key);
     }
 
@@ -152,18 +155,13 @@ impl Driver for Lane {
         for (&key, listener) in &self.listeners {
             for mut request in listener.requests.try_iter() {
                 let private_data = mem::take(&mut request.private_data);
-                context.incoming(
-                    key,
-                    Box::new(request),
-                    (Ipv4Addr::LOCALHOST.into(), 0),
-                    &private_data,
-                );
+                context.incoming(key, Box::new(request), (HERE.into(), 0), &private_data);
             }
         }
         // A provider with many connections would keep a list of those that have work.
-        Vec::from_iter(self.links.keys().copied())
-            .into_iter()
-            .for_each(|key| self.advance(context, key));
+        for key in Vec::from_iter(self.links.keys().copied()) {
+            self.advance(context, key);
+        }
         // Everything was done, so there is nothing for a waiter to spin for.
         false
     }

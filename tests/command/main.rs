@@ -1,5 +1,6 @@
 //! Runs the `dapl` command as a user would.
 
+mod conform;
 mod info;
 mod peers;
 mod perf;

@@ -107,7 +107,8 @@ macro_rules! must_be {
             $pattern $(if $guard)? => {}
             ref other => {
                 let (asked, wanted) = (stringify!($value), stringify!($pattern $(if $guard)?));
-                return Err($crate::Failure::new(format!("`{asked}` gave {other:?}, not `{wanted}`")));
+                let message = format!("`{asked}` gave {other:?}, not `{wanted}`");
+                return Err($crate::Failure::new(message));
             }
         }
     };

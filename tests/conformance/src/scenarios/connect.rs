@@ -104,7 +104,8 @@ fn oversized_data(rig: &mut Rig) -> Checked {
     let (limits, (address, qualifier)) = (rig.info().limits, rig.listening(SERVER)?);
     let too_much = |limit: usize| vec![1; limit + 1];
     let names_the_limit = |error: Option<&Error>, limit: usize| {
-        must_be!(error, Some(&Error::OutOfRange { what: Quantity::PrivateData, max, .. }) if max == limit as u64);
+        let named = (Quantity::PrivateData, limit as u64);
+        must_be!(error, Some(&Error::OutOfRange { what, max, .. }) if (what, max) == named);
         Ok(())
     };
     let (client, server) = (rig.endpoint(CLIENT)?, rig.endpoint(SERVER)?);

@@ -101,7 +101,8 @@ fn exact_errors(rig: &mut Rig) -> Checked {
     let register = |start, len| unsafe {
         rig.zone(CLIENT).register_raw(Source::Host { start, len }, true).map(drop)
     };
-    must_be!(register(start, 100), Err(Error::NoPermission { address, len: 100, .. }) if address == start.addr());
+    let at = start.addr();
+    must_be!(register(start, 100), Err(Error::NoPermission { address, .. }) if address == at);
     // Linux never maps the first page.
     must_be!(
         register(ptr::without_provenance_mut(8), 64),

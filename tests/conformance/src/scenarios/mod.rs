@@ -92,7 +92,10 @@ impl Scenario {
 /// Defines a group's `ALL`. An entry is a comment, a name, a promise, any capabilities that it
 /// needs, and the function.
 macro_rules! scenarios {
-    ($($(#[doc = $about:literal])+ $name:literal, $promise:ident $(+ $needs:ident)* => $body:expr;)+) => {
+    ($(
+        $(#[doc = $about:literal])+
+        $name:literal, $promise:ident $(+ $needs:ident)* => $body:expr;
+    )+) => {
         pub(super) const ALL: &[crate::Scenario] = &[$(crate::Scenario {
             name: $name,
             promise: crate::Promise::$promise,

@@ -29,7 +29,10 @@ scenarios! {
     /// The same through a descriptor.
     "wake/descriptor", P7 => |rig| wakes(rig, SERVER, wait_on_the_descriptor);
     /// The same for an async task, which the helper thread wakes.
-    "wake/task", P7 => |rig| rig.open_host(Progress::Automatic).and_then(|it| wakes(rig, it, wait_as_a_task));
+    "wake/task", P7 => |rig| {
+        let helped = rig.open_host(Progress::Automatic)?;
+        wakes(rig, helped, wait_as_a_task)
+    };
     /// Completions reach a handler in order, and queue again once it is removed.
     "wake/upcall", P7 => upcall;
     /// A new descriptor is armed, and stays readable while any of 100 events remain.
