@@ -74,6 +74,8 @@ impl Evd {
     pub fn new(len: usize) -> Self {
         let queue = Queue::new(len.clamp(1, Self::MAX_LEN));
         let software = Port::attach(&queue, Traits::new(Origin::without_endpoint(0), Weak::new()));
+        // Software posts do not stop to record their stamps.
+        software.source.last_stamp.store(u64::MAX, Relaxed);
         Self(Arc::new(Handle { software, descriptor: OnceLock::new() }))
     }
 

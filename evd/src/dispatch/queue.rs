@@ -188,7 +188,7 @@ pub(crate) struct Pusher<'a> {
     pub(super) tail: Tail<'a>,
     pub(super) stream: u32,
     pub(crate) after: &'a mut Aftermath,
-    loud: bool,
+    pub(super) loud: bool,
 }
 
 impl<'a> Pusher<'a> {

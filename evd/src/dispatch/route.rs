@@ -38,6 +38,8 @@ pub(crate) struct Source {
     taken: AtomicU64,
     /// Completions that skipped the queue. Written by whoever is delivering for the connection.
     bypassed: AtomicU64,
+    /// A stamp that none of its events exceeds. Written under the tail's lock.
+    pub(super) last_stamp: AtomicU64,
     pub(super) traits: Traits,
 }
 
@@ -165,6 +167,7 @@ impl Port {
             version: AtomicU64::new(0),
             taken: AtomicU64::new(0),
             bypassed: AtomicU64::new(0),
+            last_stamp: AtomicU64::new(0),
             traits,
         });
         let origin = source.traits.origin;
@@ -191,7 +194,10 @@ impl Port {
     ) -> R {
         let source = &*self.source;
         source.with_tail(&mut self.route, |route, tail| {
-            fill(&mut Pusher::new(&route.queue, tail, route.index, after), source)
+            let mut pusher = Pusher::new(&route.queue, tail, route.index, after);
+            let result = fill(&mut pusher, source);
+            source.last_stamp.store(pusher.tail.clock, Relaxed);
+            result
         })
     }
 
@@ -224,8 +230,15 @@ impl Pusher<'_> {
     pub(crate) fn end(&mut self, source: &Source, lane: Option<&Arc<LaneCore>>) {
         source.route.lock().ended = true;
         let mut head = self.queue.ring.head();
-        head.streams[self.stream as usize].ended = true;
-        head.ended.push_back((self.tail.clock, self.stream));
+        let last =
+            if self.loud { u64::MAX } else { source.last_stamp.load(Relaxed) }.min(self.tail.clock);
+        if head.stamp(0).is_some_and(|front| front <= last) {
+            head.streams[self.stream as usize].ended = true;
+            head.ended.push_back((last, self.stream));
+        } else {
+            // At once, or one unread event would keep every stream that ends after it.
+            head.streams.remove(self.stream as usize);
+        }
         head.forget_ended();
         self.queue.end_feed(&mut head, source, lane);
     }
@@ -283,5 +296,20 @@ impl Notices {
         if let Some(body) = self.tallies.count(kind, code) {
             self.port.push_one(body, after);
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unread_event_keeps_only_the_ended_streams_that_have_events() {
+        let evd = Evd::new(4);
+        evd.post(0).unwrap();
+        let attach = || Port::new(&evd, Traits::new(Origin::without_endpoint(0), Weak::new()));
+        attach().push_one(Body::Software(1), &mut Aftermath::default());
+        (0..100).for_each(|_| drop(attach()));
+        assert_eq!(evd.queue().ring.head().streams.len(), 2);
     }
 }
