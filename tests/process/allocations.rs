@@ -41,7 +41,10 @@ fn steady(mut round: impl FnMut() -> Outcome) -> Outcome {
 }
 
 pub(crate) fn are_counted(_: &str) -> Outcome {
-    let wasteful = steady(|| Ok(black_box(Box::new(1u8))).map(drop));
+    let wasteful = steady(|| {
+        black_box(Box::new(1u8));
+        Ok(())
+    });
     assert!(wasteful.is_err());
     Ok(())
 }
