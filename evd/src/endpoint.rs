@@ -117,6 +117,12 @@ impl Endpoint {
         self.with(|_, context| Ok(self.record(context)?.sequencer.state())).unwrap_or(State::Ended)
     }
 
+    /// How many slots of a stream's queue are in use. It is 0 after the final event, for receives
+    /// from a shared queue, and for the streams that have no slots.
+    pub fn outstanding(&self, kind: StreamKind) -> usize {
+        self.with(|_, context| Ok(self.record(context)?.outstanding(kind))).unwrap_or(0)
+    }
+
     /// One of its streams.
     pub fn stream(&self, kind: StreamKind) -> Stream {
         self.streams[kind as usize].clone()

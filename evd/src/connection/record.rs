@@ -89,6 +89,12 @@ impl Record {
         }
     }
 
+    pub(crate) fn outstanding(&self, kind: StreamKind) -> usize {
+        let side = [Side::Requests, Side::Receives].into_iter().find(|side| side.stream() == kind);
+        let slots = side.map(|side| &self.slots[side as usize]);
+        slots.map_or(0, |slots| (slots.posted - slots.source.freed()) as usize)
+    }
+
     /// Checks a post and reserves its slot. It must then go to the sequencer.
     #[inline(always)]
     pub(crate) fn admit(&mut self, post: &Post, info: &Info) -> Result<()> {
