@@ -4,6 +4,7 @@ mod args;
 mod ats;
 mod child;
 mod conform;
+mod dat_conf;
 mod info;
 mod link;
 mod meeting;
@@ -27,6 +28,7 @@ Examples:
   dapl perf latency --adapter shm  measure shared memory
   dapl soak --seconds 60           run checked traffic between failing processes
   dapl conform --adapter shm       check that an adapter keeps the promises
+  dapl dat-conf                    print the lines that uDAPL programs need
   dapl resolve 10.0.0.2            find the GID and path of an address";
 
 /// Inspects, tests and measures RDMA adapters.
@@ -49,6 +51,7 @@ enum Command {
     Conform(conform::Args),
     Resolve(resolve::Args),
     Ats(ats::Args),
+    DatConf(dat_conf::Args),
 }
 
 fn main() -> ExitCode {
@@ -65,5 +68,6 @@ fn main() -> ExitCode {
         Command::Conform(args) => conform::run(&args, out),
         Command::Resolve(args) => resolve::run(&args, out),
         Command::Ats(args) => ats::run(&args, out),
+        Command::DatConf(args) => dat_conf::run(&args, out),
     })
 }

@@ -1,0 +1,246 @@
+//! Turns the events of a queue into DAT's, as they are taken.
+//!
+//! Some of DAT's events have no counterpart, or need more than a cookie to describe them. Each of
+//! those has a *note* with its EVD, and what goes through the queue is the note's key.
+
+use std::{
+    mem::MaybeUninit,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use dapl::{AsyncEvent, AsyncKind, Completion, Fault, OperationKind, Outcome, Status};
+use parking_lot::Mutex;
+use slab::Slab;
+
+use crate::{
+    abi::*,
+    cr::Request,
+    ep::Ep,
+    evd::Evd,
+    failure::{Failure, Result},
+    handle::Handle,
+    ia::Opened,
+    lmr::{self, Use},
+    object::{Kind, Object},
+};
+
+/// The top half of a cookie that is a note's key. A consumer's cookie that looks like one is put
+/// in a note as well, so every value gets through.
+const MARK: u64 = 0xDA7E_5CA9 << 32;
+
+pub(crate) enum Note {
+    Connection {
+        ep: Handle,
+        number: u32,
+        private_data: Box<[u8]>,
+    },
+    Request(Request),
+    /// An event that is complete already. It holds one of its endpoint's slots, if any.
+    Ready {
+        number: u32,
+        data: EventData,
+        _slot: Option<Arc<()>>,
+    },
+    Post(Posted),
+}
+
+/// What a completion does not say about its post.
+pub(crate) struct Posted {
+    pub(crate) cookie: u64,
+    pub(crate) has_immediate: bool,
+    /// Where an atomic's result goes, and the zone that it must be in.
+    pub(crate) result: Option<(LmrTriplet, Handle)>,
+    /// The consumer suppressed its success, which is queued all the same for this note's sake.
+    pub(crate) hidden: bool,
+}
+
+pub(crate) struct Notes {
+    /// `None` once the EVD is freed.
+    kept: Mutex<Option<Slab<Note>>>,
+    may_hide: AtomicBool,
+}
+
+impl Notes {
+    pub(crate) fn new() -> Self {
+        Self { kept: Mutex::new(Some(Slab::new())), may_hide: false.into() }
+    }
+
+    #[inline]
+    pub(crate) fn is_key(cookie: u64) -> bool {
+        cookie >> 32 == MARK >> 32
+    }
+
+    /// Whether it has ever had an event that is taken without being shown.
+    #[inline]
+    pub(crate) fn may_hide(&self) -> bool {
+        self.may_hide.load(Relaxed)
+    }
+
+    pub(crate) fn keep(&self, note: Note) -> Result<u64> {
+        if let Note::Post(Posted { hidden: true, .. }) = note {
+            self.may_hide.store(true, Relaxed);
+        }
+        let mut kept = self.kept.lock();
+        Ok(MARK | kept.as_mut().ok_or(Failure::bare(ABORT))?.insert(note) as u64)
+    }
+
+    pub(crate) fn take(&self, key: u64) -> Option<Note> {
+        self.kept.lock().as_mut()?.try_remove((key ^ MARK) as usize)
+    }
+
+    /// The note of a completion, if its cookie is a key. Only writes and atomics have notes.
+    #[inline]
+    pub(crate) fn take_for(&self, done: &Completion) -> Option<Posted> {
+        let noted = Self::is_key(done.cookie()) && may_have_note(done.kind());
+        match noted.then(|| self.take(done.cookie()))?? {
+            Note::Post(posted) => Some(posted),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        // Dropped outside the lock: a request that is dropped changes its endpoint.
+        let _notes = self.kept.lock().take();
+    }
+}
+
+#[inline]
+pub(crate) fn may_have_note(kind: OperationKind) -> bool {
+    matches!(kind, OperationKind::Write | OperationKind::FetchAdd | OperationKind::CompareSwap)
+}
+
+impl Object<Evd> {
+    /// Queues `note` behind the events that are there, however many they are.
+    pub(crate) fn announce(&self, note: Note) {
+        let Ok(key) = self.notes.keep(note) else { return };
+        // An endpoint that is dropped unconnected gives one event, with its token. A software event
+        // would be refused by a full queue, and could not be told from the consumer's own.
+        if self.ia.adapter.endpoint(&self.queue).token(key).build().is_err() {
+            self.notes.take(key);
+        }
+    }
+
+    /// Writes `taken` as a DAT event, or returns false if the consumer is not to see it.
+    #[inline]
+    pub(crate) fn translate(&self, taken: dapl::Event, event: &mut MaybeUninit<Event>) -> bool {
+        match taken {
+            dapl::Event::Software(value) => {
+                event.write(self.event(SOFTWARE_EVENT, EventData { software: value as usize }));
+                true
+            }
+            other => self.translate_other(other).map(|other| event.write(other)).is_some(),
+        }
+    }
+
+    #[inline(never)]
+    fn translate_other(&self, taken: dapl::Event) -> Option<Event> {
+        let (number, data) = match taken {
+            dapl::Event::Completion(done) => return self.completion(done),
+            dapl::Event::Async(event) => async_error(&event),
+            dapl::Event::Connection(carrier) => match self.notes.take(carrier.token())? {
+                Note::Ready { number, data, .. } => (number, data),
+                Note::Connection { ep, number, private_data } => {
+                    (number, EventData { connection: Ep::describe_change(ep, private_data) })
+                }
+                Note::Request(request) => {
+                    (CONNECTION_REQUEST_EVENT, EventData { request: request.deliver().ok()? })
+                }
+                Note::Post(_) => return None,
+            },
+            _ => return None,
+        };
+        Some(self.event(number, data))
+    }
+
+    #[inline]
+    fn event(&self, event_number: u32, event_data: EventData) -> Event {
+        let event_extension_data =
+            ExtensionData { r#type: 0, status: 0, val: 0, remote_ah: [0; _], context: 0 };
+        Event { event_number, evd_handle: self.handle, event_data, event_extension_data }
+    }
+
+    fn completion(&self, done: Completion) -> Option<Event> {
+        let (posted, immediate) = (self.notes.take_for(&done), done.immediate());
+        let has_immediate =
+            immediate.is_some() || posted.as_ref().is_some_and(|it| it.has_immediate);
+        let (operation, extension) = operation(done.kind(), has_immediate);
+        let mut dto = DtoCompletion {
+            ep_handle: Handle::from_token(done.token()),
+            user_cookie: posted.as_ref().map_or(done.cookie(), |posted| posted.cookie),
+            status: status(done.status()),
+            transfered_length: done.transferred() as u32,
+            operation,
+            rmr_context: 0,
+        };
+        if let Some(Posted { result: Some((segment, pz)), .. }) = posted
+            && let Outcome::Fetched(value) = done.outcome()
+        {
+            match lmr::buffer(&segment, pz, Use::Written) {
+                Ok(mut word) => word.copy_from_slice(&value.to_ne_bytes()),
+                Err(_) => dto.status = DTO_ERR_LOCAL_PROTECTION,
+            }
+        }
+        if posted.is_some_and(|posted| posted.hidden) && dto.status == DTO_SUCCESS {
+            return None;
+        }
+        let mut event = self.event(DTO_COMPLETION_EVENT, EventData { dto });
+        if let Some(extension) = extension {
+            event.event_number = IB_DTO_EVENT;
+            let data = &mut event.event_extension_data;
+            data.status = if dto.status == DTO_SUCCESS { OP_SUCCESS } else { IB_OP_ERR };
+            (data.r#type, data.val) = (extension, immediate.unwrap_or(0));
+        }
+        Some(event)
+    }
+}
+
+/// DAT's number for an operation, and the type of its event if it is an extension's.
+pub(crate) fn operation(kind: OperationKind, has_immediate: bool) -> (u32, Option<u32>) {
+    match kind {
+        OperationKind::Receive if has_immediate => {
+            (IB_DTO_RECV_IMMED, Some(IB_RDMA_WRITE_IMMED_DATA))
+        }
+        OperationKind::Write if has_immediate => {
+            (IB_DTO_RDMA_WRITE_IMMED, Some(IB_RDMA_WRITE_IMMED))
+        }
+        OperationKind::FetchAdd => (IB_DTO_FETCH_ADD, Some(IB_FETCH_AND_ADD)),
+        OperationKind::CompareSwap => (IB_DTO_CMP_SWAP, Some(IB_CMP_AND_SWAP)),
+        OperationKind::Receive => (DTO_RECEIVE, None),
+        OperationKind::Write => (DTO_RDMA_WRITE, None),
+        OperationKind::Read => (DTO_RDMA_READ, None),
+        _ => (DTO_SEND, None),
+    }
+}
+
+fn status(status: Status) -> u32 {
+    match status {
+        Status::Success => DTO_SUCCESS,
+        Status::Flushed => DTO_ERR_FLUSHED,
+        Status::Failed(Fault::MessageTooLong) => DTO_ERR_LOCAL_LENGTH,
+        Status::Failed(Fault::LocalProtection) => DTO_ERR_LOCAL_PROTECTION,
+        Status::Failed(Fault::LocalOperation) => DTO_ERR_LOCAL_EP,
+        Status::Failed(Fault::RemoteAccess) => DTO_ERR_REMOTE_ACCESS,
+        Status::Failed(Fault::RemoteOperation) => DTO_ERR_REMOTE_RESPONDER,
+        Status::Failed(Fault::ReceiverNotReady) => DTO_ERR_RECEIVER_NOT_READY,
+        Status::Failed(Fault::BadResponse) => DTO_ERR_BAD_RESPONSE,
+        Status::Failed(_) => DTO_ERR_TRANSPORT,
+    }
+}
+
+fn async_error(event: &AsyncEvent) -> (u32, EventData) {
+    let subject = Handle::from_token(event.token());
+    let ia = Opened::get(subject).ok().map(|opened| opened.ia.consumer_handle());
+    let (number, reason) = match event.kind() {
+        _ if event.endpoint().is_some() => (ASYNC_ERROR_EP_BROKEN, EP_OTHER_ERROR),
+        AsyncKind::DeviceFailed if ia.is_some() => {
+            (ASYNC_ERROR_IA_CATASTROPHIC, IA_CATASTROPHIC_ERROR)
+        }
+        _ if ia.is_some() => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, IA_OTHER_ERROR),
+        AsyncKind::LowWatermark => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, SRQ_LOW_WATERMARK_EVENT),
+        _ => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, SRQ_OTHER_ERROR),
+    };
+    (number, EventData { error: AsyncError { dat_handle: ia.unwrap_or(subject), reason } })
+}

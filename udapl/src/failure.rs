@@ -1,0 +1,102 @@
+//! DAT's return codes.
+
+use dapl::{Error, Quantity, Refused};
+
+use crate::abi::*;
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
+
+/// A return code other than success.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Failure(u32);
+
+impl Failure {
+    /// Without the error bit, because `dtest -p` compares it with the bare constant.
+    pub(crate) const EMPTY: Self = Self(QUEUE_EMPTY);
+    pub(crate) const UNSUPPORTED: Self = Self::bare(MODEL_NOT_SUPPORTED);
+
+    pub(crate) const fn new(kind: u32, subtype: u32) -> Self {
+        Self(CLASS_ERROR | kind | subtype)
+    }
+
+    pub(crate) const fn bare(kind: u32) -> Self {
+        Self::new(kind, NO_SUBTYPE)
+    }
+
+    /// The argument at `position`, counted from 1, is invalid.
+    pub(crate) const fn argument(position: u32) -> Self {
+        Self::new(INVALID_PARAMETER, INVALID_ARG1 + position - 1)
+    }
+
+    pub(crate) const fn handle(subtype: u32) -> Self {
+        Self::new(INVALID_HANDLE, subtype)
+    }
+
+    pub(crate) const fn state(subtype: u32) -> Self {
+        Self::new(INVALID_STATE, subtype)
+    }
+
+    pub(crate) const fn resources(subtype: u32) -> Self {
+        Self::new(INSUFFICIENT_RESOURCES, subtype)
+    }
+
+    /// Refuses the argument at `position` if it has a bit that is not `known`.
+    #[inline]
+    pub(crate) fn check_flags<T: Into<u64>>(flags: T, known: T, position: u32) -> Result {
+        if flags.into() & !known.into() == 0 { Ok(()) } else { Err(Self::argument(position)) }
+    }
+
+    pub(crate) fn code(self) -> u32 {
+        self.0
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match error {
+            Error::TimedOut => Self::bare(TIMEOUT_EXPIRED),
+            Error::Closed => Self::bare(ABORT),
+            Error::Busy => Self::state(INVALID_STATE_EVD_WAITER),
+            Error::Unwaitable => Self::state(INVALID_STATE_EVD_UNWAITABLE),
+            Error::WrongState(_) => Self::state(INVALID_STATE_EP_NOTREADY),
+            Error::Unsupported(_) => Self::UNSUPPORTED,
+            Error::QualifierInUse(_) => Self::bare(CONN_QUAL_IN_USE),
+            Error::UnknownAdapter { .. } => Self::bare(PROVIDER_NOT_FOUND),
+            Error::InvalidAddress { .. } => Self::new(INVALID_ADDRESS, INVALID_ADDRESS_UNSUPPORTED),
+            Error::WrongZone => Self::bare(PROTECTION_VIOLATION),
+            Error::NoPermission { .. } | Error::Os { errno: libc::EACCES | libc::EPERM, .. } => {
+                Self::bare(PRIVILEGES_VIOLATION)
+            }
+            Error::OutOfBounds { .. }
+            | Error::OutOfRange { what: Quantity::MessageSize | Quantity::RegionSize, .. } => {
+                Self::bare(LENGTH_ERROR)
+            }
+            Error::InvalidArgument(_) | Error::InvalidRange { .. } | Error::OutOfRange { .. } => {
+                Self::bare(INVALID_PARAMETER)
+            }
+            Error::QueueFull { .. } => Self::resources(RESOURCE_CREDITS),
+            Error::LockedMemory { .. } => Self::resources(RESOURCE_MEMORY_REGION),
+            Error::Device(_) => Self::resources(RESOURCE_DEVICE),
+            Error::OutOfDescriptors { .. } | Error::Os { .. } => Self::resources(NO_SUBTYPE),
+            _ => Self::bare(INTERNAL_ERROR),
+        }
+    }
+}
+
+impl<T> From<Refused<T>> for Failure {
+    fn from(refused: Refused<T>) -> Self {
+        Error::from(refused).into()
+    }
+}
+
+/// A count from C, which is argument `position`, if it is at least `least`.
+pub(crate) fn at_least(least: usize, count: i32, position: u32) -> Result<usize> {
+    usize::try_from(count).ok().filter(|&count| count >= least).ok_or(Failure::argument(position))
+}
+
+/// A count for C.
+#[inline]
+pub(crate) fn count(count: usize) -> i32 {
+    count.try_into().unwrap_or(i32::MAX)
+}

@@ -1,0 +1,222 @@
+//! Local memory regions, and the checks on every segment that is posted.
+
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use dapl::{Access, Buffer, Buffers, Exposed, Region, Source};
+use parking_lot::Mutex;
+
+use crate::{
+    abi::*,
+    boundary::{In, Out},
+    failure::{Failure, Result},
+    handle::{Handle, Ref},
+    ia::Ia,
+    object::{Held, Kind, Object, table},
+    pz::Pz,
+};
+
+pub(crate) const PRIVILEGES: u32 = MEM_PRIV_ALL_FLAG | IB_MEM_PRIV_REMOTE_ATOMIC;
+
+pub(crate) struct Lmr {
+    region: Region,
+    /// All but the adapter's handle.
+    param: LmrParam,
+    exposed: Mutex<Option<Exposed<()>>>,
+    pz: Mutex<Option<Held<Pz>>>,
+}
+
+/// Which way a segment's bytes go.
+#[derive(Clone, Copy)]
+pub(crate) enum Use {
+    Read,
+    Written,
+}
+
+impl Kind for Lmr {
+    const INVALID: u32 = INVALID_HANDLE_LMR;
+    table!(Lmr);
+
+    fn handle_type(&self) -> u32 {
+        HANDLE_TYPE_LMR
+    }
+
+    fn release(lmr: &Object<Self>) {
+        lmr.exposed.lock().take();
+        lmr.pz.lock().take();
+    }
+}
+
+impl Lmr {
+    /// The region that `segment` names and lies in, if it is of `pz` and allows the use.
+    #[inline]
+    pub(crate) fn find(segment: &LmrTriplet, pz: Handle, used: Use) -> Result<Ref<Object<Self>>> {
+        let (rights, privileges, protection) = match used {
+            // dtest sends from memory that has only the right to be written.
+            Use::Read => (
+                MEM_PRIV_LOCAL_READ_FLAG | MEM_PRIV_LOCAL_WRITE_FLAG,
+                PRIVILEGES_READ,
+                PROTECTION_READ,
+            ),
+            Use::Written => (MEM_PRIV_LOCAL_WRITE_FLAG, PRIVILEGES_WRITE, PROTECTION_WRITE),
+        };
+        let lmr = Self::table()
+            .get_by_key(segment.lmr_context)
+            .filter(|lmr| lmr.param.mem_priv & rights != 0)
+            .ok_or(Failure::new(PRIVILEGES_VIOLATION, privileges))?;
+        if lmr.param.pz_handle != pz {
+            return Err(Failure::new(PROTECTION_VIOLATION, protection));
+        }
+        lmr.offset_of(segment).map(|_| lmr)
+    }
+
+    #[inline]
+    fn offset_of(&self, segment: &LmrTriplet) -> Result<usize> {
+        let LmrParam { registered_address, length, .. } = self.param;
+        let offset = segment.virtual_address.wrapping_sub(registered_address);
+        match length.checked_sub(offset) {
+            Some(room) if room >= segment.segment_length.into() => Ok(offset as usize),
+            _ => Err(Failure::argument(3)),
+        }
+    }
+}
+
+/// The bytes of one segment.
+#[inline]
+pub(crate) fn buffer(segment: &LmrTriplet, pz: Handle, used: Use) -> Result<Buffer> {
+    let lmr = Lmr::find(segment, pz, used)?;
+    // SAFETY: the region is never turned into anything else, and `find` checked the right to write.
+    // DAT makes the consumer leave posted bytes alone.
+    Ok(unsafe { lmr.region.raw_buffer(lmr.offset_of(segment)?, segment.segment_length as usize) }?)
+}
+
+/// The bytes of a post. An empty segment names no memory, so the rest of it may hold anything.
+#[inline]
+pub(crate) fn buffers(segments: &[LmrTriplet], pz: Handle, used: Use) -> Result<Buffers> {
+    match segments {
+        [only] if only.segment_length > 0 => buffer(only, pz, used).map(Buffers::from),
+        _ => {
+            let filled = segments.iter().filter(|segment| segment.segment_length > 0);
+            filled.map(|segment| buffer(segment, pz, used)).collect()
+        }
+    }
+}
+
+/// Lets peers use `len` bytes at `address` under a fresh key, if `privileges` has a remote right.
+pub(crate) fn expose(
+    pz: &Pz,
+    (address, len): (u64, u64),
+    privileges: u32,
+) -> Result<Option<Exposed<()>>> {
+    let access = remote_access(privileges);
+    // SAFETY: DAT makes the consumer keep registered memory mapped until it frees the region.
+    let expose = || unsafe { pz.zone.expose_raw(source(address, len), access) };
+    Ok((!access.is_empty()).then(expose).transpose()?)
+}
+
+pub(crate) fn remote_key(exposed: &Option<Exposed<()>>) -> u32 {
+    exposed.as_ref().map_or(0, |exposed| exposed.remote().key())
+}
+
+pub(crate) fn remote_access(privileges: u32) -> Access {
+    let mut access = Access::empty();
+    access.set(Access::REMOTE_READ, privileges & MEM_PRIV_REMOTE_READ_FLAG != 0);
+    access.set(Access::REMOTE_WRITE, privileges & MEM_PRIV_REMOTE_WRITE_FLAG != 0);
+    access.set(Access::REMOTE_ATOMIC, privileges & IB_MEM_PRIV_REMOTE_ATOMIC != 0);
+    access
+}
+
+/// Refuses zero-based addressing, and what is no type of address at all.
+pub(crate) fn check_va_type(va_type: u32, position: u32) -> Result {
+    Failure::check_flags(va_type, VA_TYPE_ZB, position)?;
+    if va_type == VA_TYPE_VA { Ok(()) } else { Err(Failure::UNSUPPORTED) }
+}
+
+fn source(address: u64, len: u64) -> Source {
+    Source::Host { start: ptr::with_exposed_provenance_mut(address as usize), len: len as usize }
+}
+
+#[allow(clippy::too_many_arguments, reason = "they are DAT's")]
+pub(crate) fn create(
+    ia: Handle,
+    mem_type: u32,
+    mut description: RegionDescription,
+    length: u64,
+    pz: Handle,
+    privileges: u32,
+    va_type: u32,
+    mut handle: Out<Handle>,
+    mut lmr_context: Out<u32>,
+    rmr_context: Out<u32>,
+    registered_size: Out<u64>,
+    registered_address: Out<u64>,
+) -> Result {
+    let ia = Ia::get(ia)?;
+    let pz = Pz::get_in(&ia, pz)?.hold()?;
+    Failure::check_flags(privileges, PRIVILEGES, 6)?;
+    check_va_type(va_type, 7)?;
+    let (handle, lmr_context) = (handle.required(8)?, lmr_context.required(9)?);
+    if mem_type != MEM_TYPE_SHARED_VIRTUAL {
+        description.shared_memory_id = 0;
+    }
+    let (address, length) = match (mem_type, description.virtual_address as u64) {
+        (MEM_TYPE_VIRTUAL | MEM_TYPE_SHARED_VIRTUAL, address) => (address, length),
+        (MEM_TYPE_LMR, other) => {
+            let other = Lmr::get_in(&ia, Handle::from_token(other))?;
+            (other.param.registered_address, other.param.length)
+        }
+        _ => return Err(Failure::argument(2)),
+    };
+    if length == 0 {
+        return Err(Failure::bare(LENGTH_ERROR));
+    }
+    let lmr = Object::create(&ia, |_, key| {
+        let writable = privileges & MEM_PRIV_LOCAL_WRITE_FLAG != 0;
+        // SAFETY: DAT makes the consumer keep the memory mapped, and we take only raw buffers.
+        let region = unsafe { pz.zone.register_raw(source(address, length), writable) }?;
+        let exposed = expose(&pz, (address, length), privileges)?;
+        let param = LmrParam {
+            ia_handle: Handle::NULL,
+            mem_type,
+            region_desc: description,
+            length,
+            pz_handle: pz.handle,
+            mem_priv: privileges,
+            va_type,
+            lmr_context: key,
+            rmr_context: remote_key(&exposed),
+            registered_size: length,
+            registered_address: address,
+        };
+        Ok(Lmr { region, param, exposed: Mutex::new(exposed), pz: Mutex::new(Some(pz)) })
+    })?;
+    handle.write(lmr.handle);
+    lmr_context.write(lmr.param.lmr_context);
+    rmr_context.offer(lmr.param.rmr_context);
+    registered_size.offer(length);
+    registered_address.offer(address);
+    Ok(())
+}
+
+pub(crate) fn query(lmr: Handle, mask: u32, mut param: Out<LmrParam>) -> Result {
+    let lmr = Lmr::get(lmr)?;
+    let ia_handle = lmr.ia.consumer_handle();
+    param.answer(mask, LMR_FIELD_ALL)?.write(LmrParam { ia_handle, ..lmr.param });
+    Ok(())
+}
+
+pub(crate) fn free(lmr: Handle) -> Result {
+    Lmr::get(lmr)?.free(INVALID_STATE_LMR_IN_USE)
+}
+
+/// Memory is coherent with every adapter, so there is nothing to do but check the segments.
+pub(crate) fn sync(ia: Handle, segments: In<LmrTriplet>, count: u64) -> Result {
+    let ia = Ia::get(ia)?;
+    let is_valid = |segment: &LmrTriplet| {
+        let lmr = Lmr::table().get_by_key(segment.lmr_context);
+        lmr.is_some_and(|lmr| ptr::eq(&*lmr.ia, &*ia) && lmr.offset_of(segment).is_ok())
+    };
+    let valid = segments.array(count, 2).is_ok_and(|segments| segments.iter().all(is_valid));
+    valid.then_some(()).ok_or(Failure::argument(2))
+}

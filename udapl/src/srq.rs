@@ -1,0 +1,110 @@
+//! Shared receive queues.
+
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use dapl::{Error, SharedQueue};
+use parking_lot::Mutex;
+
+use crate::{
+    abi::*,
+    boundary::{In, Out},
+    failure::{Failure, Result, at_least, count},
+    handle::Handle,
+    ia::Ia,
+    lmr::{self, Use},
+    object::{Held, Kind, Object, table},
+    pz::Pz,
+};
+
+pub(crate) struct Srq {
+    pub(crate) queue: SharedQueue,
+    pub(crate) pz: Handle,
+    segments: usize,
+    low_watermark: AtomicI32,
+    held_pz: Mutex<Option<Held<Pz>>>,
+}
+
+impl Kind for Srq {
+    const INVALID: u32 = INVALID_HANDLE_SRQ;
+    table!(Srq);
+
+    fn handle_type(&self) -> u32 {
+        HANDLE_TYPE_SRQ
+    }
+
+    fn release(srq: &Object<Self>) {
+        srq.held_pz.lock().take();
+    }
+}
+
+pub(crate) fn create(
+    ia: Handle,
+    pz: Handle,
+    attributes: In<SrqAttr>,
+    mut handle: Out<Handle>,
+) -> Result {
+    let ia = Ia::get(ia)?;
+    let pz = Pz::get_in(&ia, pz)?.hold()?;
+    let (attributes, handle) = (attributes.required(3)?, handle.required(4)?);
+    let depth = at_least(1, attributes.max_recv_dtos, 3)?;
+    let segments = at_least(0, attributes.max_recv_iov, 3)?;
+    let watermark = at_least(0, attributes.low_watermark, 3)?;
+    if segments > ia.adapter.info().limits.segments || watermark > depth {
+        return Err(Failure::argument(3));
+    }
+    let srq = Object::create(&ia, |handle, _| {
+        Ok(Srq {
+            queue: ia.adapter.shared_queue(&pz.zone, depth, &ia.async_queue(), handle.token())?,
+            pz: pz.handle,
+            segments: segments.max(1),
+            low_watermark: attributes.low_watermark.into(),
+            held_pz: Mutex::new(Some(pz)),
+        })
+    })?;
+    srq.queue.set_low_watermark(watermark)?;
+    handle.write(srq.handle);
+    Ok(())
+}
+
+pub(crate) fn post_recv(srq: Handle, count: i32, segments: In<LmrTriplet>, cookie: u64) -> Result {
+    let srq = Srq::get(srq)?;
+    if at_least(0, count, 2)? > srq.segments {
+        return Err(Failure::argument(2));
+    }
+    Ok(srq.queue.recv(lmr::buffers(segments.array(count, 2)?, srq.pz, Use::Written)?, cookie)?)
+}
+
+pub(crate) fn query(srq: Handle, mask: u32, mut param: Out<SrqParam>) -> Result {
+    let srq = Srq::get(srq)?;
+    param.answer(mask, SRQ_FIELD_ALL)?.write(SrqParam {
+        ia_handle: srq.ia.consumer_handle(),
+        srq_state: SRQ_STATE_OPERATIONAL,
+        pz_handle: srq.pz,
+        max_recv_dtos: count(srq.queue.depth()),
+        max_recv_iov: count(srq.segments),
+        low_watermark: srq.low_watermark.load(Relaxed),
+        available_dto_count: count(srq.queue.available()),
+        outstanding_dto_count: count(srq.queue.outstanding()),
+    });
+    Ok(())
+}
+
+pub(crate) fn resize(srq: Handle, depth: i32) -> Result {
+    Srq::get(srq)?.queue.resize(at_least(1, depth, 2)?).map_err(|error| match error {
+        Error::OutOfRange { asked, min, .. } if asked < min => {
+            Failure::state(INVALID_STATE_SRQ_IN_USE)
+        }
+        other => other.into(),
+    })
+}
+
+pub(crate) fn set_lw(srq: Handle, watermark: i32) -> Result {
+    let srq = Srq::get(srq)?;
+    srq.queue.set_low_watermark(at_least(0, watermark, 2)?)?;
+    srq.low_watermark.store(watermark, Relaxed);
+    Ok(())
+}
+
+pub(crate) fn free(srq: Handle) -> Result {
+    Srq::get(srq)?.free(INVALID_STATE_SRQ_IN_USE)
+}

@@ -1,0 +1,162 @@
+/* Regions, windows, shared receive queues, and the extension's operations on memory. */
+#include "harness.h"
+
+#include <sys/mman.h>
+
+#define BOUND(evd) NEXT(evd, DAT_RMR_BIND_COMPLETION_EVENT).event_data.rmr_completion_event_data
+
+static DAT_RETURN read_remote(DAT_RMR_TRIPLET *source, uint64_t cookie) {
+    return dat_ep_post_rdma_read(client.ep, 1, SEGMENT(0, 8, whole.local), COOKIE(cookie), source, 0);
+}
+
+/* The client's read fails, and ends the connection. */
+static void read_is_denied(DAT_RMR_TRIPLET *source) {
+    OK(read_remote(source, 99));
+    DONE(client.evd, 99, ERR_REMOTE_ACCESS);
+    CHANGE(client.evd, BROKEN);
+}
+
+TEST(a_post_checks_each_segment) {
+    DAT_PZ_HANDLE other;
+    OK(dat_pz_create(ia, &other));
+    Region foreign = new_region(other, LOCAL), freed = new_region(pz, LOCAL);
+    Region read_only = new_region(pz, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    OK(dat_lmr_free(freed.lmr));
+    join(client, server);
+#define RECEIVE(count, segment) dat_ep_post_recv(client.ep, count, segment, COOKIE(0), 0)
+    GIVES(INVALID_PARAMETER, RECEIVE(1, SEGMENT(-1, 2, whole.local)));
+    GIVES(INVALID_PARAMETER, RECEIVE(1, SEGMENT(4095, 2, whole.local)));
+    GIVES(INVALID_PARAMETER, RECEIVE(1, SEGMENT(1, UINT32_MAX, whole.local)));
+    GIVES(INVALID_PARAMETER, RECEIVE(-1, SEGMENT(0, 1, whole.local)));
+    GIVES(INVALID_PARAMETER, RECEIVE(INT32_MAX, SEGMENT(0, 1, whole.local)));
+    GIVES(INVALID_PARAMETER, RECEIVE(1, NULL));
+    GIVES(PROTECTION_VIOLATION, RECEIVE(1, SEGMENT(0, 1, foreign.local)));
+    GIVES(PRIVILEGES_VIOLATION, RECEIVE(1, SEGMENT(0, 1, freed.local)));
+    GIVES(PRIVILEGES_VIOLATION, RECEIVE(1, SEGMENT(0, 1, read_only.local)));
+    OK(RECEIVE(1, SEGMENT(4095, 1, whole.local)));
+    OK(RECEIVE(0, NULL));
+    GIVES(LENGTH_ERROR, dat_ep_post_rdma_write(client.ep, 1, SEGMENT(0, 9, whole.local), COOKIE(0),
+                                               REMOTE(64, 8, whole.remote), 0));
+    GIVES(LENGTH_ERROR, read_remote(REMOTE(64, 9, whole.remote), 0));
+    GIVES(INVALID_PARAMETER, read_remote(NULL, 0));
+    GIVES(INVALID_PARAMETER, dat_lmr_sync_rdma_read(ia, SEGMENT(4095, 2, whole.local), 1));
+    OK(dat_lmr_sync_rdma_write(ia, SEGMENT(0, 4096, whole.local), 1));
+}
+
+TEST(registration_checks_the_memory) {
+    Region region;
+    DAT_LMR_PARAM param;
+    void *page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    GIVES(PRIVILEGES_VIOLATION, try_region(pz, page, 4096, LOCAL, &region));
+    GIVES(INVALID_PARAMETER, try_region(pz, NULL, 8, LOCAL, &region));
+    GIVES(INVALID_PARAMETER, try_region(pz, memory, UINT64_MAX, LOCAL, &region));
+    GIVES(LENGTH_ERROR, try_region(pz, memory, 0, LOCAL, &region));
+    OK(try_region(pz, page, 4096, DAT_MEM_PRIV_LOCAL_READ_FLAG, &region));
+    SAME(region.remote, 0);
+    OK(dat_lmr_free(region.lmr));
+    OK(munmap(page, 4096));
+
+    OK(dat_lmr_create(ia, DAT_MEM_TYPE_LMR, (DAT_REGION_DESCRIPTION){.for_lmr_handle = whole.lmr}, 0, pz,
+                      LOCAL, DAT_VA_TYPE_VA, &region.lmr, &region.local, NULL, NULL, NULL));
+    OK(dat_lmr_query(region.lmr, DAT_LMR_FIELD_ALL, &param));
+    HOLDS(param.registered_address == (uintptr_t)memory && param.registered_size == sizeof memory);
+}
+
+TEST(a_freed_region_is_out_of_a_peers_reach) {
+    Region region = new_region(pz, DAT_MEM_PRIV_ALL_FLAG);
+    join(client, server);
+    OK(read_remote(REMOTE(64, 8, region.remote), 1));
+    DONE(client.evd, 1, SUCCESS);
+    OK(dat_lmr_free(region.lmr));
+    read_is_denied(REMOTE(64, 8, region.remote));
+}
+
+TEST(each_bind_gives_a_key_and_kills_the_last) {
+    DAT_RMR_HANDLE rmr;
+    DAT_RMR_CONTEXT first, second;
+    Region region = new_region(pz, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    OK(dat_rmr_create(pz, &rmr));
+#define BIND(length, rights, cookie, key) \
+    dat_rmr_bind(rmr, region.lmr, SEGMENT(64, length, region.local), DAT_MEM_PRIV_REMOTE_##rights##_FLAG, \
+                 DAT_VA_TYPE_VA, server.ep, COOKIE(cookie), 0, key)
+    GIVES(INVALID_STATE, BIND(8, READ, 0, &first));
+    join(client, server);
+    GIVES(PRIVILEGES_VIOLATION, BIND(8, WRITE, 0, &first));
+    GIVES(INVALID_PARAMETER, BIND(4096, READ, 0, &first));
+    OK(BIND(8, READ, 1, &first));
+    DAT_RMR_BIND_COMPLETION_EVENT_DATA bound = BOUND(server.evd);
+    HOLDS(bound.rmr_handle == rmr && bound.user_cookie.as_64 == 1 && bound.status == DAT_RMR_BIND_SUCCESS);
+    GIVES(INVALID_STATE, dat_lmr_free(region.lmr));
+    OK(BIND(8, READ, 2, &second));
+    strcpy(memory + 64, "window");
+    OK(read_remote(REMOTE(64, 8, second), 3));
+    DONE(client.evd, 3, SUCCESS);
+    OK(strcmp(memory, "window"));
+    OK(BIND(0, READ, 4, &second));
+    OK(dat_lmr_free(region.lmr));
+    read_is_denied(REMOTE(64, 8, first));
+}
+
+TEST(a_shared_queue_counts_resizes_and_warns) {
+    DAT_SRQ_HANDLE srq;
+    DAT_SRQ_PARAM param;
+    Side sharer = {.evd = new_evd(4, STREAMS)};
+    OK(dat_srq_create(ia, pz, &(DAT_SRQ_ATTR){2, 1, 0}, &srq));
+    OK(dat_ep_create_with_srq(ia, pz, sharer.evd, sharer.evd, sharer.evd, srq, NULL, &sharer.ep));
+    GIVES(INVALID_STATE, post_receive(sharer.ep, 8, 0));
+#define SHARE(cookie) dat_srq_post_recv(srq, 1, SEGMENT(64, 8, whole.local), COOKIE(cookie))
+    OK(SHARE(1));
+    OK(SHARE(2));
+    GIVES(INSUFFICIENT_RESOURCES, SHARE(3));
+    GIVES(INVALID_STATE, dat_srq_resize(srq, 1));
+    GIVES(INVALID_PARAMETER, dat_srq_set_lw(srq, 3));
+    OK(dat_srq_resize(srq, 3));
+    OK(SHARE(3));
+    OK(dat_srq_set_lw(srq, 3));
+    EMPTY(async_evd);
+
+    join(client, sharer);
+    OK(post_send(client.ep, 8, 0, 0));
+    SAME(DONE(sharer.evd, 1, SUCCESS).ep_handle, sharer.ep);
+    DAT_EVENT warning = NEXT(async_evd, DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR);
+    SAME(warning.event_data.asynch_error_event_data.dat_handle, srq);
+    SAME(warning.event_data.asynch_error_event_data.reason, DAT_SRQ_LOW_WATERMARK_EVENT);
+    OK(dat_ep_disconnect(client.ep, ABRUPT));
+    CHANGE(sharer.evd, DISCONNECTED);
+    SAME(NEXT(async_evd, DAT_ASYNC_ERROR_EP_BROKEN).event_data.asynch_error_event_data.dat_handle, sharer.ep);
+    OK(dat_srq_query(srq, DAT_SRQ_FIELD_ALL, &param));
+    HOLDS(param.max_recv_dtos == 3 && param.available_dto_count == 2 && param.outstanding_dto_count == 2);
+    GIVES(INVALID_STATE, dat_srq_free(srq));
+    OK(dat_ep_free(sharer.ep));
+    OK(dat_srq_free(srq));
+}
+
+TEST(a_suppressed_atomic_still_stores_its_result) {
+    uint64_t *words = (uint64_t *)memory;
+    words[8] = 40;
+    join(client, server);
+    GIVES(LENGTH_ERROR, dat_ib_post_fetch_and_add(client.ep, 1, SEGMENT(0, 4, whole.local), COOKIE(0),
+                                                  REMOTE(64, 8, whole.remote), 0));
+    OK(dat_ib_post_fetch_and_add(client.ep, 2, SEGMENT(0, 8, whole.local), COOKIE(1),
+                                 REMOTE(64, 8, whole.remote), DAT_COMPLETION_SUPPRESS_FLAG));
+    OK(dat_ib_post_cmp_and_swap(client.ep, 42, 7, SEGMENT(8, 8, whole.local), COOKIE(2),
+                                REMOTE(64, 8, whole.remote), 0));
+    SAME(NEXT(client.evd, DAT_IB_DTO_EVENT).event_data.dto_completion_event_data.user_cookie.as_64, 2);
+    HOLDS(words[0] == 40 && words[1] == 42 && words[8] == 7);
+}
+
+TEST(every_cookie_comes_back_as_it_went) {
+    /* The second is the key that the provider itself gives the first write with immediate data. */
+    uint64_t cookies[] = {0, 0xDA7E5CA900000000, UINT64_MAX};
+    OK(post_receive(server.ep, 0, 5));
+    join(client, server);
+    for (int i = 0; i < 3; i++)
+        OK(dat_ep_post_rdma_write(client.ep, 1, SEGMENT(0, 8, whole.local), COOKIE(cookies[i]),
+                                  REMOTE(64, 8, whole.remote), 0));
+    OK(dat_ib_post_rdma_write_immed(client.ep, 1, SEGMENT(0, 8, whole.local), COOKIE(4),
+                                    REMOTE(64, 8, whole.remote), 0xFEEDF00D, 0));
+    for (int i = 0; i < 3; i++) SAME(DONE(client.evd, cookies[i], SUCCESS).operation, DAT_DTO_RDMA_WRITE);
+    SAME(NEXT(client.evd, DAT_IB_DTO_EVENT).event_data.dto_completion_event_data.user_cookie.as_64, 4);
+    DAT_EVENT notice = NEXT(server.evd, DAT_IB_DTO_EVENT);
+    SAME(((DAT_IB_EXTENSION_EVENT_DATA *)notice.event_extension_data)->val.immed.data, 0xFEEDF00D);
+}
