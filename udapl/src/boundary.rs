@@ -73,13 +73,13 @@ impl<T> Out<T> {
 impl In<abi::Event> {
     /// The value of a software event, given as argument `position`.
     #[inline]
-    pub(crate) fn software_value(self, position: u32) -> Result<usize> {
+    pub(crate) fn software_value(self, position: u32) -> Result<u64> {
         // SAFETY: the module's invariant, and the number says which member of the union is set.
         unsafe {
             if self.0.is_null() || (*self.0).event_number != abi::SOFTWARE_EVENT {
                 return Err(Failure::argument(position));
             }
-            Ok((*self.0).event_data.software)
+            Ok((*self.0).event_data.software[0])
         }
     }
 }

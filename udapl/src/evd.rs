@@ -117,6 +117,17 @@ impl Object<Evd> {
         self.queue.set_unwaitable(unwaitable);
     }
 
+    /// The first event from `taken` on that the consumer is to see.
+    #[inline(never)]
+    fn first_shown(&self, mut taken: dapl::Result<Option<dapl::Event>>) -> Result<Event> {
+        loop {
+            match self.translate(taken?.ok_or(Failure::EMPTY)?) {
+                Some(event) => return Ok(event),
+                None => taken = self.queue.dequeue(),
+            }
+        }
+    }
+
     #[cold]
     fn refusal(&self, error: Error, more: &mut i32) -> Failure {
         *more = count(self.queue.len());
@@ -253,7 +264,7 @@ pub(crate) fn post_se(evd: Handle, event: In<Event>) -> Result {
     if evd.flags & EVD_SOFTWARE_FLAG == 0 {
         return Err(Failure::argument(1));
     }
-    evd.queue.post(value as u64).map_err(|error| match error {
+    evd.queue.post(value).map_err(|error| match error {
         Error::QueueFull { .. } => Failure::bare(QUEUE_FULL),
         other => other.into(),
     })
@@ -262,7 +273,11 @@ pub(crate) fn post_se(evd: Handle, event: In<Event>) -> Result {
 #[inline]
 pub(crate) fn dequeue(evd: Handle, mut event: Out<Event>) -> Result {
     let (evd, event) = (Evd::get(evd)?, event.required(2)?);
-    while !evd.translate(evd.queue.dequeue()?.ok_or(Failure::EMPTY)?, event) {}
+    match evd.queue.dequeue() {
+        // Looked at where it lies: moving the event first would stall on the stores that made it.
+        Ok(Some(dapl::Event::Software(value))) => _ = event.write(evd.software_event(value)),
+        other => _ = event.write(evd.first_shown(other)?),
+    }
     Ok(())
 }
 
@@ -283,11 +298,20 @@ pub(crate) fn wait(
     // Reading the clock costs as much as the rest of the call, and only a hidden event needs it.
     let mut since = evd.notes.may_hide().then(Instant::now);
     loop {
-        let (taken, left) =
-            evd.queue.wait_for(threshold, timeout).map_err(|error| evd.refusal(error, more))?;
-        if evd.translate(taken, event) {
-            *more = count(left);
-            return Ok(());
+        match evd.queue.wait_for(threshold, timeout) {
+            Ok((dapl::Event::Software(value), left)) => {
+                event.write(evd.software_event(value));
+                *more = count(left);
+                return Ok(());
+            }
+            Ok((taken, left)) => {
+                if let Some(shown) = evd.translate(taken) {
+                    event.write(shown);
+                    *more = count(left);
+                    return Ok(());
+                }
+            }
+            Err(error) => return Err(evd.refusal(error, more)),
         }
         let spent = since.replace(Instant::now()).map_or(Duration::ZERO, |since| since.elapsed());
         timeout = timeout.map(|timeout| timeout.saturating_sub(spent));

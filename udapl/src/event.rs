@@ -3,12 +3,9 @@
 //! Some of DAT's events have no counterpart, or need more than a cookie to describe them. Each of
 //! those has a *note* with its EVD, and what goes through the queue is the note's key.
 
-use std::{
-    mem::MaybeUninit,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use dapl::{AsyncEvent, AsyncKind, Completion, Fault, OperationKind, Outcome, Status};
@@ -123,22 +120,16 @@ impl Object<Evd> {
         }
     }
 
-    /// Writes `taken` as a DAT event, or returns false if the consumer is not to see it.
     #[inline]
-    pub(crate) fn translate(&self, taken: dapl::Event, event: &mut MaybeUninit<Event>) -> bool {
-        match taken {
-            dapl::Event::Software(value) => {
-                event.write(self.event(SOFTWARE_EVENT, EventData { software: value as usize }));
-                true
-            }
-            other => self.translate_other(other).map(|other| event.write(other)).is_some(),
-        }
+    pub(crate) fn software_event(&self, value: u64) -> Event {
+        self.event(SOFTWARE_EVENT, EventData { software: [value, 0, 0, 0, 0] })
     }
 
-    #[inline(never)]
-    fn translate_other(&self, taken: dapl::Event) -> Option<Event> {
+    /// The DAT event for `taken`, unless the consumer is not to see it.
+    pub(crate) fn translate(&self, taken: dapl::Event) -> Option<Event> {
         let (number, data) = match taken {
             dapl::Event::Completion(done) => return self.completion(done),
+            dapl::Event::Software(value) => return Some(self.software_event(value)),
             dapl::Event::Async(event) => async_error(&event),
             dapl::Event::Connection(carrier) => match self.notes.take(carrier.token())? {
                 Note::Ready { number, data, .. } => (number, data),

@@ -2,11 +2,9 @@
 //!
 //! libdat2 follows the first word of a handle before we see it, so a handle is the address of a
 //! slot that is never unmapped. Each kind of object has one static table, and checking a handle
-//! is arithmetic on that address. A look-up writes only to memory of its own thread, so a producer
-//! and a consumer do not fight over a reference count.
+//! is arithmetic on that address.
 
 use std::{
-    ops::Deref,
     ptr,
     sync::{
         Arc,
@@ -14,10 +12,12 @@ use std::{
     },
 };
 
-use arc_swap::{ArcSwapOption, Guard};
 use parking_lot::Mutex;
 
-use crate::provider;
+use crate::{
+    hazard::{Ref, Shared},
+    provider,
+};
 
 /// Untouched slots take address space and no memory.
 const SLOTS: usize = 1 << 18;
@@ -52,7 +52,7 @@ impl Handle {
 #[repr(C)]
 struct Slot<T> {
     provider: AtomicPtr<provider::Table>,
-    object: ArcSwapOption<T>,
+    object: Shared<T>,
     /// The short name of the slot's latest object.
     key: AtomicU64,
     /// The slot is free once the table has issued this many handles.
@@ -72,12 +72,12 @@ struct Ledger {
     live: usize,
 }
 
-impl<T> Table<T> {
+impl<T: Send + Sync + 'static> Table<T> {
     pub(crate) const fn new() -> Self {
         let slots = [const {
             Slot {
                 provider: AtomicPtr::new(ptr::null_mut()),
-                object: ArcSwapOption::const_empty(),
+                object: Shared::empty(),
                 key: AtomicU64::new(0),
                 free_from: AtomicU64::new(0),
             }
@@ -122,13 +122,13 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn get(&self, handle: Handle) -> Option<Ref<T>> {
-        Ref::load(self.slot(handle)?)
+        self.slot(handle)?.object.load()
     }
 
     #[inline]
     pub(crate) fn get_by_key(&self, key: u32) -> Option<Ref<T>> {
         let slot = &self.slots[key as usize % SLOTS];
-        Ref::load(slot).filter(|_| slot.key.load(Relaxed) == key.into())
+        slot.object.load().filter(|_| slot.key.load(Relaxed) == key.into())
     }
 
     #[inline]
@@ -139,26 +139,6 @@ impl<T> Table<T> {
     }
 }
 
-/// Keeps an object in memory for the length of a call, even if another thread frees it.
-pub(crate) struct Ref<T>(Guard<Option<Arc<T>>>);
-
-impl<T> Ref<T> {
-    #[inline]
-    fn load(slot: &Slot<T>) -> Option<Self> {
-        let guard = slot.object.load();
-        guard.is_some().then(|| Self(guard))
-    }
-}
-
-impl<T> Deref for Ref<T> {
-    type Target = Arc<T>;
-
-    #[inline]
-    fn deref(&self) -> &Arc<T> {
-        self.0.as_ref().expect("only a full slot gives a reference")
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -166,6 +146,7 @@ mod tests {
     #[test]
     fn only_a_live_handle_finds_its_object() {
         static TABLE: Table<u8> = Table::new();
+        crate::hazard::prepare().unwrap();
         let (handle, key) = TABLE.reserve(provider::Table::leak(c"test")).unwrap();
         assert!(TABLE.get(handle).is_none());
         TABLE.publish(handle, Arc::new(7));

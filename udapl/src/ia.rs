@@ -17,6 +17,7 @@ use crate::{
     evd::Evd,
     failure::{Failure, Result, at_least},
     handle::Handle,
+    hazard,
     object::{Any, Held, Kind, Object, table},
     provider::{self, Registration},
     relay::Relay,
@@ -66,6 +67,8 @@ impl Ia {
     /// Opens it with no async EVD, and returns its handle too.
     pub(crate) fn open(name: In<c_char>) -> Result<(Arc<Self>, Handle)> {
         let registration = Registration::find(name.text().ok_or(Failure::argument(1))?)?;
+        // This is quickest before there are any threads of ours.
+        hazard::prepare().map_err(|errno| dapl::Error::os("register for membarrier", errno))?;
         let adapter = dapl::open(&registration.adapter)?;
         let ia = Arc::new(Self {
             address: StoredAddress::new(adapter.info().address, 0),

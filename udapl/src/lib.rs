@@ -20,6 +20,7 @@ mod event;
 mod extension;
 mod failure;
 mod handle;
+mod hazard;
 mod ia;
 mod lmr;
 mod object;

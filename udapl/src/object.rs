@@ -19,7 +19,8 @@ use crate::{
     ep::Ep,
     evd::Evd,
     failure::{Failure, Result},
-    handle::{Handle, Ref, Table},
+    handle::{Handle, Table},
+    hazard::Ref,
     ia::{Ia, Opened},
     lmr::Lmr,
     pz::Pz,
@@ -70,8 +71,8 @@ const FREED: usize = 1 << (usize::BITS - 1);
 
 #[repr(C)] // What a call reads comes first.
 pub(crate) struct Object<T> {
-    body: T,
     pub(crate) handle: Handle,
+    body: T,
     pub(crate) ia: Arc<Ia>,
     users: AtomicUsize,
     context: AtomicU64,

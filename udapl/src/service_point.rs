@@ -14,7 +14,8 @@ use crate::{
     evd::Evd,
     event::Note,
     failure::{Failure, Result},
-    handle::{Handle, Ref},
+    handle::Handle,
+    hazard::Ref,
     ia::Ia,
     object::{Any, Held, Kind, Object, table},
 };

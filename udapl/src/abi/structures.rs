@@ -285,7 +285,8 @@ pub(crate) union EventData {
     pub(crate) request: CrArrival,
     pub(crate) connection: ConnectionChange,
     pub(crate) error: AsyncError,
-    pub(crate) software: usize,
+    /// The pointer, and zeros. Writing the whole union saves the compiler a slow copy.
+    pub(crate) software: [u64; 5],
 }
 
 #[derive(Clone, Copy)]
