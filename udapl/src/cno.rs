@@ -47,6 +47,10 @@ impl Kind for Cno {
     }
 
     fn release(cno: &Object<Self>) {
+        // An agent is told of an abrupt close, but not of a free.
+        if !cno.ia.is_closing() {
+            cno.agency.lock().agent = None;
+        }
         cno.set.close();
         let Some(worker) = cno.agency.lock().thread.take() else { return };
         worker.thread().unpark();

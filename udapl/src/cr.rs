@@ -37,6 +37,7 @@ pub(crate) enum Target {
 
 pub(crate) struct Cr {
     param: CrParam,
+    qualifier: u64,
     _peer: StoredAddress,
     /// The consumer may edit it in place.
     _private_data: Vec<u8>,
@@ -83,7 +84,7 @@ impl Request {
             local_ep_handle: reservation.as_ref().map_or(Handle::NULL, Reservation::ep),
         };
         let state = Mutex::new(State { incoming: Some(incoming), _reservation: reservation });
-        let cr = Cr { param, _peer: peer, _private_data: private_data, state };
+        let cr = Cr { param, qualifier, _peer: peer, _private_data: private_data, state };
         Ok(CrArrival {
             sp_handle: point,
             local_ia_address_ptr: ia.address.pointer(),
@@ -134,7 +135,7 @@ pub(crate) fn accept(cr: Handle, ep: Handle, size: i32, private_data: In<u8>) ->
         return Err(Failure::handle(INVALID_HANDLE_EP));
     }
     let ep = Ep::get_in(&cr.ia, reserved.unwrap_or(ep))?;
-    cr.conclude(|incoming| ep.accept(incoming, private_data, reserved.is_some()))
+    cr.conclude(|incoming| ep.accept(incoming, cr.qualifier, private_data, reserved.is_some()))
 }
 
 pub(crate) fn reject(cr: Handle, size: i32, private_data: In<u8>) -> Result {

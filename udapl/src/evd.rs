@@ -77,7 +77,8 @@ impl Evd {
         let relayed = flags & (EVD_CR_FLAG | EVD_CONNECTION_FLAG) != 0;
         let anchor = relayed.then(|| ia.adapter.endpoint(&queue).build()).transpose()?;
         let state = Mutex::new(State { anchor, ..State::default() });
-        Object::create(ia, |_, _| Ok(Self { queue, flags, notes: Notes::new(), state }))
+        let notes = Notes::new(flags & EVD_ASYNC_FLAG != 0);
+        Object::create(ia, |_, _| Ok(Self { queue, flags, notes, state }))
     }
 
     pub(crate) fn has_accept_before(&self, number: u64) -> bool {

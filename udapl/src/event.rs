@@ -35,13 +35,20 @@ pub(crate) enum Note {
         private_data: Box<[u8]>,
     },
     Request(Request),
-    /// An event that is complete already. It holds one of its endpoint's slots, if any.
-    Ready {
-        number: u32,
-        data: EventData,
-        _slot: Option<Arc<()>>,
+    /// The notice that an endpoint has taken its last shared buffer.
+    Drained(Handle),
+    /// A completion that the endpoint made itself, with one of its slots.
+    Local {
+        end: LocalEnd,
+        _slot: Arc<()>,
     },
     Post(Posted),
+}
+
+pub(crate) enum LocalEnd {
+    /// With the type of its event, if that is an extension's.
+    Flushed(DtoCompletion, Option<u32>),
+    Bind(BindCompletion),
 }
 
 /// What a completion does not say about its post.
@@ -61,8 +68,8 @@ pub(crate) struct Notes {
 }
 
 impl Notes {
-    pub(crate) fn new() -> Self {
-        Self { kept: Mutex::new(Some(Slab::new())), may_hide: false.into() }
+    pub(crate) fn new(may_hide: bool) -> Self {
+        Self { kept: Mutex::new(Some(Slab::new())), may_hide: may_hide.into() }
     }
 
     #[inline]
@@ -70,7 +77,7 @@ impl Notes {
         cookie >> 32 == MARK >> 32
     }
 
-    /// Whether it has ever had an event that is taken without being shown.
+    /// Whether it may have an event that is taken without being shown.
     #[inline]
     pub(crate) fn may_hide(&self) -> bool {
         self.may_hide.load(Relaxed)
@@ -130,9 +137,18 @@ impl Object<Evd> {
         let (number, data) = match taken {
             dapl::Event::Completion(done) => return self.completion(done),
             dapl::Event::Software(value) => return Some(self.software_event(value)),
-            dapl::Event::Async(event) => async_error(&event),
+            dapl::Event::Async(event) => async_error(&event)?,
             dapl::Event::Connection(carrier) => match self.notes.take(carrier.token())? {
-                Note::Ready { number, data, .. } => (number, data),
+                Note::Local { end: LocalEnd::Flushed(dto, extension), .. } => {
+                    return Some(self.dto_event(dto, extension, 0));
+                }
+                Note::Local { end: LocalEnd::Bind(bind), .. } => {
+                    (RMR_BIND_COMPLETION_EVENT, EventData { bind })
+                }
+                Note::Drained(dat_handle) => {
+                    let error = AsyncError { dat_handle, reason: EP_OTHER_ERROR };
+                    (ASYNC_ERROR_EP_BROKEN, EventData { error })
+                }
                 Note::Connection { ep, number, private_data } => {
                     (number, EventData { connection: Ep::describe_change(ep, private_data) })
                 }
@@ -177,14 +193,18 @@ impl Object<Evd> {
         if posted.is_some_and(|posted| posted.hidden) && dto.status == DTO_SUCCESS {
             return None;
         }
+        Some(self.dto_event(dto, extension, immediate.unwrap_or(0)))
+    }
+
+    fn dto_event(&self, dto: DtoCompletion, extension: Option<u32>, immediate: u32) -> Event {
         let mut event = self.event(DTO_COMPLETION_EVENT, EventData { dto });
         if let Some(extension) = extension {
             event.event_number = IB_DTO_EVENT;
             let data = &mut event.event_extension_data;
             data.status = if dto.status == DTO_SUCCESS { OP_SUCCESS } else { IB_OP_ERR };
-            (data.r#type, data.val) = (extension, immediate.unwrap_or(0));
+            (data.r#type, data.val) = (extension, immediate);
         }
-        Some(event)
+        event
     }
 }
 
@@ -221,17 +241,22 @@ fn status(status: Status) -> u32 {
     }
 }
 
-fn async_error(event: &AsyncEvent) -> (u32, EventData) {
+/// DAT's async events are all errors, and programs give up on them. So mere news has none.
+fn async_error(event: &AsyncEvent) -> Option<(u32, EventData)> {
+    use AsyncKind::*;
     let subject = Handle::from_token(event.token());
     let ia = Opened::get(subject).ok().map(|opened| opened.ia.consumer_handle());
     let (number, reason) = match event.kind() {
-        _ if event.endpoint().is_some() => (ASYNC_ERROR_EP_BROKEN, EP_OTHER_ERROR),
-        AsyncKind::DeviceFailed if ia.is_some() => {
-            (ASYNC_ERROR_IA_CATASTROPHIC, IA_CATASTROPHIC_ERROR)
-        }
-        _ if ia.is_some() => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, IA_OTHER_ERROR),
-        AsyncKind::LowWatermark => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, SRQ_LOW_WATERMARK_EVENT),
-        _ => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, SRQ_OTHER_ERROR),
+        LowWatermark => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, SRQ_LOW_WATERMARK_EVENT),
+        DeviceFailed | PortDown | QueueFailed | AccessViolation | InvalidRequest => match ia {
+            _ if event.endpoint().is_some() => (ASYNC_ERROR_EP_BROKEN, EP_OTHER_ERROR),
+            Some(_) if event.kind() == DeviceFailed => {
+                (ASYNC_ERROR_IA_CATASTROPHIC, IA_CATASTROPHIC_ERROR)
+            }
+            Some(_) => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, IA_OTHER_ERROR),
+            None => (ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, SRQ_OTHER_ERROR),
+        },
+        _ => return None,
     };
-    (number, EventData { error: AsyncError { dat_handle: ia.unwrap_or(subject), reason } })
+    Some((number, EventData { error: AsyncError { dat_handle: ia.unwrap_or(subject), reason } }))
 }

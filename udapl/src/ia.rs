@@ -14,6 +14,8 @@ use crate::{
     address::StoredAddress,
     attributes,
     boundary::{In, InOut, Out},
+    cno::Cno,
+    ep::Ep,
     evd::Evd,
     failure::{Failure, Result, at_least},
     handle::Handle,
@@ -99,6 +101,10 @@ impl Ia {
         let _object = self.objects.lock().as_mut().and_then(|all| all.remove(&handle));
     }
 
+    pub(crate) fn is_closing(&self) -> bool {
+        self.objects.lock().is_none()
+    }
+
     /// The handles of all its objects.
     pub(crate) fn handles(&self) -> Vec<Handle> {
         self.objects.lock().iter().flat_map(BTreeMap::keys).copied().collect()
@@ -137,6 +143,7 @@ impl Ia {
         let is_ours = |object: &Arc<dyn Any>| {
             [HANDLE_TYPE_IA, HANDLE_TYPE_CR].contains(&object.handle_type())
                 || Some(object.handle()) == own_evd
+                || Ep::get(object.handle()).is_ok_and(|ep| ep.is_tentative())
         };
         let mut objects = self.objects.lock();
         if graceful && !objects.iter().flat_map(BTreeMap::values).all(is_ours) {
@@ -145,8 +152,10 @@ impl Ia {
         let all = objects.take().ok_or(Failure::handle(INVALID_HANDLE_IA))?;
         drop(objects);
 
-        // Waiters are aborted before the adapter flushes anything, and endpoints go after it, when
-        // they have no peer to wait for.
+        // Every wait ends first: before the adapter flushes anything, and before an agent that may
+        // be in one is joined. Endpoints go last, when they have no peer to wait for.
+        all.keys().flat_map(|&handle| Evd::get(handle)).for_each(|evd| evd.queue.abort());
+        all.keys().flat_map(|&handle| Cno::get(handle)).for_each(|cno| cno.set.close());
         let (endpoints, others): (Vec<_>, Vec<_>) =
             all.into_values().partition(|object| object.handle_type() == HANDLE_TYPE_EP);
         others.iter().for_each(|object| object.destroy());

@@ -165,6 +165,7 @@ TEST(a_request_is_handed_to_a_service_point_that_makes_its_endpoint) {
     OK(dat_ep_modify(ep, DAT_EP_FIELD_PZ_HANDLE | DAT_EP_FIELD_CONNECT_EVD_HANDLE, &param));
     OK(dat_cr_accept(arrival.cr_handle, NULL, 0, NULL));
     SAME(CHANGE(evd, ESTABLISHED).ep_handle, ep);
+    SAME(ep_param(ep).local_port_qual, large);
 
     OK(dial(server.ep, large, ""));
     DAT_CR_HANDLE second = REQUEST(evd).cr_handle;

@@ -176,6 +176,30 @@ TEST(an_agent_fires_once_and_may_dequeue) {
     HOLDS(agent.calls == 2 && agent.evd == NULL);
 }
 
+static void tell_and_wait(void *context, DAT_EVD_HANDLE evd) {
+    Agent *agent = context;
+    agent->calls++;
+    sem_post(&agent->called);
+    if (evd) HOLDS(dat_evd_wait(cr_evd, DAT_TIMEOUT_INFINITE, 1, &event, &more) != DAT_SUCCESS);
+}
+
+TEST(a_free_calls_no_agent_and_a_close_unblocks_one) {
+    static Agent agent;
+    DAT_OS_WAIT_PROXY_AGENT proxy = {&agent, tell_and_wait};
+    DAT_CNO_HANDLE cno;
+    DAT_EVD_HANDLE evd;
+    OK(sem_init(&agent.called, 0, 0));
+    OK(dat_cno_create(ia, proxy, &cno));
+    OK(dat_cno_free(cno));
+    SAME(agent.calls, 0);
+    OK(dat_cno_create(ia, proxy, &cno));
+    OK(dat_evd_create(ia, 4, cno, DAT_EVD_SOFTWARE_FLAG, &evd));
+    OK(post_software(evd, 1));
+    OK(sem_wait(&agent.called));
+    OK(dat_ia_close(ia, ABRUPT));
+    ia = NULL;
+}
+
 static int threads(void) {
     int count = 0;
     DIR *tasks = opendir("/proc/self/task");

@@ -143,6 +143,12 @@ TEST(a_suppressed_atomic_still_stores_its_result) {
                                 REMOTE(64, 8, whole.remote), 0));
     SAME(NEXT(client.evd, DAT_IB_DTO_EVENT).event_data.dto_completion_event_data.user_cookie.as_64, 2);
     HOLDS(words[0] == 40 && words[1] == 42 && words[8] == 7);
+
+    OK(dat_ep_disconnect(client.ep, ABRUPT));
+    CHANGE(client.evd, DISCONNECTED);
+    OK(dat_ib_post_fetch_and_add(client.ep, 2, SEGMENT(0, 8, whole.local), COOKIE(3),
+                                 REMOTE(64, 8, whole.remote), 0));
+    SAME(NEXT(client.evd, DAT_IB_DTO_EVENT).event_data.dto_completion_event_data.status, DAT_DTO_ERR_FLUSHED);
 }
 
 TEST(every_cookie_comes_back_as_it_went) {

@@ -231,6 +231,7 @@ fn checked(attributes: EpAttr, info: &Info, position: u32) -> Result<EpAttr> {
     let solicited = mode(it.recv_completion_flags) == Mode::Solicited;
     if it.service_type != SERVICE_TYPE_RC
         || it.qos != QOS_BEST_EFFORT
+        || it.srq_soft_hw > 0
         || (solicited && !capabilities.contains(Capabilities::SOLICITED))
     {
         return Err(Failure::UNSUPPORTED);
@@ -266,6 +267,7 @@ fn merged(mut attributes: EpAttr, new: &EpAttr, mask: u64) -> EpAttr {
         EP_FIELD_EP_ATTR_MAX_REQUEST_IOV max_request_iov,
         EP_FIELD_EP_ATTR_MAX_RDMA_READ_IN max_rdma_read_in,
         EP_FIELD_EP_ATTR_MAX_RDMA_READ_OUT max_rdma_read_out,
+        EP_FIELD_EP_ATTR_SRQ_SOFT_HW srq_soft_hw,
         EP_FIELD_EP_ATTR_MAX_RDMA_READ_IOV max_rdma_read_iov,
         EP_FIELD_EP_ATTR_MAX_RDMA_WRITE_IOV max_rdma_write_iov,
     }

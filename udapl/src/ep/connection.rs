@@ -101,6 +101,7 @@ impl Object<Ep> {
     pub(crate) fn accept(
         &self,
         incoming: &mut Option<Incoming>,
+        qualifier: u64,
         private_data: &[u8],
         reserved: bool,
     ) -> Result {
@@ -110,14 +111,16 @@ impl Object<Ep> {
         }
         let connection = state.config.build(&self.ia, self.handle, ACCEPT_TIMEOUT)?;
         state.hand_receives_to(&connection)?;
+        // Counted before the peer can hear of it.
+        let accept = state.config.connect_evd.as_ref().map(|evd| Accept::begin(evd));
         cr::spend(incoming, |incoming| {
-            let (qualifier, peer) = (incoming.qualifier(), incoming.peer());
+            let peer = incoming.peer();
             incoming.accept(&connection, private_data)?;
             state.begin(Phase::Accepting, qualifier, peer);
             Ok(())
         })?;
         state.connection = Some(connection);
-        state.accept = state.config.connect_evd.as_ref().map(|evd| Accept::begin(evd));
+        state.accept = accept;
         Ok(())
     }
 
@@ -180,9 +183,7 @@ impl Object<Ep> {
         if let Some(Some(current)) = async_evd.as_deref()
             && current.evd.queue.len() < current.evd.queue.capacity().max(UNREAD_NOTICES)
         {
-            let error = AsyncError { dat_handle: self.handle, reason: EP_OTHER_ERROR };
-            let data = EventData { error };
-            current.evd.announce(Note::Ready { number: ASYNC_ERROR_EP_BROKEN, data, _slot: None });
+            current.evd.announce(Note::Drained(self.handle));
         }
         self.tell(state, number, private_data);
     }

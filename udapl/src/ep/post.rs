@@ -12,7 +12,7 @@ use crate::{
     abi::*,
     boundary::In,
     evd::Mode,
-    event::{self, Note, Notes, Posted},
+    event::{self, LocalEnd, Note, Notes, Posted},
     failure::{Failure, Result, at_least},
     handle::Handle,
     lmr::{self, Lmr, Use},
@@ -162,9 +162,9 @@ impl State {
     /// Refuses a post that the endpoint would keep or announce itself, if it has too many.
     fn check_room(&self, stream: StreamKind) -> Result {
         let depth = |stream| self.config.depth(stream);
-        let waiting = self.waiting.iter().filter(|post| post.stream() == stream).count();
+        let waiting = || self.waiting.iter().filter(|post| post.stream() == stream).count();
         let announced = Arc::strong_count(&self.slots) - 1;
-        let room = waiting < depth(stream)
+        let room = (self.waiting.len() < depth(stream) || waiting() < depth(stream))
             && announced < depth(StreamKind::Receives) + depth(StreamKind::Requests);
         room.then_some(()).ok_or(Failure::resources(RESOURCE_CREDITS))
     }
@@ -185,9 +185,9 @@ impl State {
         }
     }
 
-    fn announce(&self, stream: StreamKind, number: u32, data: EventData) {
+    fn announce(&self, stream: StreamKind, end: LocalEnd) {
         if let Some(evd) = self.config.evd(stream) {
-            evd.announce(Note::Ready { number, data, _slot: Some(self.slots.clone()) });
+            evd.announce(Note::Local { end, _slot: self.slots.clone() });
         }
     }
 }
@@ -254,15 +254,16 @@ impl Object<Ep> {
     /// Completes every post that the endpoint has kept, as flushed.
     pub(super) fn flush(&self, state: &mut State) {
         for Waiting { action, cookie, .. } in std::mem::take(&mut state.waiting) {
+            let (operation, extension) = event::operation(action.kind(), action.has_immediate());
             let dto = DtoCompletion {
                 ep_handle: self.handle,
                 user_cookie: cookie,
                 status: DTO_ERR_FLUSHED,
                 transfered_length: 0,
-                operation: event::operation(action.kind(), action.has_immediate()).0,
+                operation,
                 rmr_context: 0,
             };
-            state.announce(action.stream(), DTO_COMPLETION_EVENT, EventData { dto });
+            state.announce(action.stream(), LocalEnd::Flushed(dto, extension));
         }
     }
 
@@ -289,7 +290,7 @@ impl Object<Ep> {
         if !bound || !flags.contains(Flags::SUPPRESS) {
             let status = if bound { RMR_BIND_SUCCESS } else { RMR_BIND_FAILURE };
             let bind = BindCompletion { rmr_handle: rmr, user_cookie: cookie, status };
-            state.announce(StreamKind::Requests, RMR_BIND_COMPLETION_EVENT, EventData { bind });
+            state.announce(StreamKind::Requests, LocalEnd::Bind(bind));
         }
         Ok(())
     }

@@ -15,6 +15,10 @@ use crate::{
 pub(crate) struct Reservation(Held<Ep>);
 
 impl Ep {
+    pub(crate) fn is_tentative(&self) -> bool {
+        self.lock().is_ok_and(|state| state.phase == Phase::Tentative)
+    }
+
     /// An endpoint that the provider makes, with no zone and no EVDs.
     pub(crate) fn tentative(ia: &Arc<Ia>) -> Result<Reservation> {
         let config = Config::new(ia, None, [Handle::NULL; 3], None, None, 1)?;
