@@ -349,3 +349,36 @@ fn a_handler_gets_the_events_of_an_ended_connection_that_are_merged_in() -> Outc
     assert_eq!(heard.recv_timeout(PATIENCE)?, "disconnected");
     Ok(())
 }
+
+#[test]
+fn no_call_overtakes_the_events_that_a_split_brought() -> Outcome {
+    let (rig, handled) = (Rig::on(Fabric::new(0))?, Evd::new(4));
+    let ((client, server), heard) = (rig.connect()?, listen_in(&handled, Policy::Serial, |_| {})?);
+    rig.server.receive(&server, 0..2)?;
+    rig.client.send(&client, [0])?;
+    rig.fabric.run();
+    rig.server.evd.split(server.streams(), &handled)?;
+    rig.server.host.adapter().close();
+    let expected = ["Receive 0 Success", "Receive 1 Flushed", "disconnected"];
+    assert_eq!(Vec::from_iter(heard.try_iter()), expected);
+    Ok(())
+}
+
+#[test]
+fn a_call_may_hand_its_connection_to_another_handler() -> Outcome {
+    let (rig, second) = (Rig::on(Fabric::new(0))?, Evd::new(4));
+    let ((_client, server), later) = (rig.connect()?, listen_in(&second, Policy::Serial, |_| {})?);
+    let (first, next, streams) = (rig.server.evd.clone(), second.clone(), server.streams());
+    let earlier = listen_in(&rig.server.evd, Policy::Serial, move |_| {
+        first.split(streams.clone(), &next).unwrap();
+        // Another thread finds no backlog there, since the rest of this run is not yet queued.
+        thread::scope(|scope| _ = scope.spawn(|| next.set_policy(Policy::Serial)));
+    })?;
+    rig.server.receive(&server, 0..2)?;
+    rig.server.host.adapter().close();
+    rig.fabric.run();
+    rig.server.evd.remove_handler()?;
+    assert_eq!(Vec::from_iter(earlier.try_iter()), ["Receive 0 Flushed"]);
+    assert_eq!(Vec::from_iter(later.try_iter()), ["Receive 1 Flushed", "disconnected"]);
+    Ok(())
+}
