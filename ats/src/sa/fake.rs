@@ -54,6 +54,8 @@ pub(crate) struct State {
     /// Decides what arrives in place of each reply.
     pub(crate) tamper: Option<Tamper>,
     pub(crate) is_device_broken: bool,
+    /// Runs, with no lock held, whenever a device is asked for its state or closed.
+    pub(crate) on_slow_call: Option<Arc<dyn Fn() + Send + Sync>>,
     pub(crate) requests: Vec<Vec<u8>>,
     pub(crate) opened: usize,
     pub(crate) closed: usize,
@@ -160,8 +162,16 @@ struct FakeDevice {
     inbox: Mutex<Receiver<Received>>,
 }
 
+impl FakeDevice {
+    fn slow_call(&self) {
+        let hook = self.subnet.state().on_slow_call.clone();
+        hook.inspect(|hook| hook());
+    }
+}
+
 impl Device for FakeDevice {
     fn port(&self) -> Result<Port> {
+        self.slow_call();
         let lid = self.subnet.state().manager_lid;
         let manager = (lid != 0).then_some(Manager { lid, service_level: 0, pkey_index: 0 });
         Ok(Port { device: "fake0".into(), number: 1, gid: self.gid, manager })
@@ -193,6 +203,7 @@ impl Device for FakeDevice {
 
 impl Drop for FakeDevice {
     fn drop(&mut self) {
+        self.slow_call();
         self.subnet.state().closed += 1;
     }
 }

@@ -2,7 +2,11 @@
 //!
 //! Askers send their own first attempts. One thread does the rest: it opens the device, receives,
 //! retries, and hands out the answers. With no query under way it sleeps and leaves the device be.
+//!
+//! Askers take the lock on threads that must not block, so it is never held while the device is
+//! opened, closed or asked for its state.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -31,8 +35,12 @@ enum Tenure {
 struct State {
     exchange: Exchange<Reply<Response>>,
     link: Option<Link>,
+    /// A link to close once the lock is released, and before another is opened.
+    retired: Option<Link>,
     /// The port that was opened last.
     gid: Option<Gid>,
+    /// The ports that have lost their last address. Which is ours is known only once it is open.
+    bare_ports: BTreeSet<Gid>,
     tenure: Tenure,
     awaiting_port: Vec<Reply<Port>>,
     /// Answers to hand out once the lock is released.
@@ -44,13 +52,16 @@ struct Link {
     device: Arc<dyn Device>,
     port: Port,
     manager: Manager,
+    /// Before this, `port` is not read again.
+    fresh_until: Instant,
 }
 
 impl Link {
     fn open(opener: &Opener, choice: &Choice) -> Result<Self> {
         let device = opener(choice)?;
         let port = device.port()?;
-        Ok(Self { device, manager: port.manager.ok_or(Error::NoManager)?, port })
+        let manager = port.manager.ok_or(Error::NoManager)?;
+        Ok(Self { device, port, manager, fresh_until: Instant::now() })
     }
 }
 
@@ -66,9 +77,16 @@ impl State {
         }
     }
 
+    fn retire_link(&mut self) {
+        if let Some(link) = self.link.take() {
+            tracing::debug!(gid = ?self.gid, "closing the port");
+            self.retired = Some(link);
+        }
+    }
+
     /// Ends every query and lets go of the device, so that the next query starts afresh.
     fn fail(&mut self, error: &Error) {
-        self.link = None;
+        self.retire_link();
         let askers = self.exchange.abort();
         self.finished.extend(askers.into_iter().map(|asker| (asker, Err(error.clone()))));
     }
@@ -90,15 +108,15 @@ impl State {
             || self.tenure == Tenure::Reopen
     }
 
-    /// Closes an idle device that is not to be kept, or says when that can be done. Replies that
+    /// Retires an idle device that is not to be kept, or says when that can be done. Replies that
     /// may still come are waited out, because ibsim crashes a process that gets one after closing.
     fn close_if_unwanted(&mut self, now: Instant) -> Option<Instant> {
         if self.tenure == Tenure::Keep || self.needs_link() {
             return None;
         }
         let later = self.exchange.stragglers_until().filter(|&until| now < until);
-        if later.is_none() && self.link.take().is_some() {
-            tracing::debug!(gid = ?self.gid, "closed the port");
+        if later.is_none() {
+            self.retire_link();
         }
         later
     }
@@ -109,7 +127,9 @@ impl Session {
         let state = Mutex::new(State {
             exchange: Exchange::new(window),
             link: None,
+            retired: None,
             gid: None,
+            bare_ports: BTreeSet::new(),
             tenure: Tenure::Keep,
             awaiting_port: Vec::new(),
             finished: Vec::new(),
@@ -157,43 +177,67 @@ impl Session {
 
     /// Takes note of whether the port `gid` has an address, now that its addresses have changed.
     pub(super) fn addresses_changed(&self, gid: Gid, has_address: bool) {
-        let state = lock(&self.state);
+        let mut state = lock(&self.state);
+        if has_address {
+            state.bare_ports.remove(&gid);
+        } else {
+            state.bare_ports.insert(gid);
+        }
         match (state.tenure, has_address) {
             _ if state.gid != Some(gid) => {}
-            (Tenure::Keep | Tenure::Reopen, false) => self.set_tenure(state, Tenure::Close),
-            (Tenure::Close, true) => self.set_tenure(state, Tenure::Reopen),
+            (Tenure::Keep | Tenure::Reopen, false) => self.set_tenure(&mut state, Tenure::Close),
+            (Tenure::Close, true) => self.set_tenure(&mut state, Tenure::Reopen),
             _ => {}
         }
     }
 
     /// Lets the queries that are under way end, and then closes the device and stops the thread.
     pub(super) fn end(&self) {
-        self.set_tenure(lock(&self.state), Tenure::End);
+        let mut state = lock(&self.state);
+        self.set_tenure(&mut state, Tenure::End);
+        // Closed here, since the process may be about to exit under the thread.
+        let retired = state.retired.take();
+        drop(state);
+        drop(retired);
     }
 
-    fn set_tenure(&self, mut state: MutexGuard<'_, State>, tenure: Tenure) {
+    fn set_tenure(&self, state: &mut State, tenure: Tenure) {
         state.tenure = tenure;
         state.close_if_unwanted(Instant::now());
         self.has_work.notify_one();
     }
 
+    /// Reads the port again before a retry: a standby manager may have taken over, at another LID.
+    fn follow_manager(&self) {
+        let (state, now) = (lock(&self.state), Instant::now());
+        let is_due = |link: &&Link| link.fresh_until <= now && state.exchange.is_retry_due(now);
+        let Some(link) = state.link.as_ref().filter(is_due) else { return };
+        let device = Arc::clone(&link.device);
+        drop(state);
+        let port = device.port();
+        // Only this thread opens links, so one that is still there is the same.
+        if let Some(link) = &mut lock(&self.state).link {
+            link.fresh_until = Instant::now() + FIRST_RETRY;
+            if let Ok(port) = port {
+                link.manager = port.manager.unwrap_or(link.manager);
+                link.port = port;
+            }
+        }
+    }
+
     /// Does the next thing that the thread has to do, and says whether to go on.
     fn step(&self, opener: &Opener, choice: &Choice) -> bool {
+        self.follow_manager();
         let (mut state, now) = (lock(&self.state), Instant::now());
         while let Some((asker, error)) = state.exchange.poll_expired(now) {
             state.finished.push((asker, Err(error)));
         }
-        // Silence may mean that a standby manager has taken over, at another LID.
-        if state.exchange.is_retry_due(now)
-            && let Some(link) = &mut state.link
-            && let Ok(port) = link.device.port()
-        {
-            link.manager = port.manager.unwrap_or(link.manager);
-            link.port = port;
-        }
         state.transmit(now);
 
-        if !state.finished.is_empty() {
+        if let Some(retired) = state.retired.take() {
+            drop(state);
+            drop(retired);
+        } else if !state.finished.is_empty() {
             let finished = std::mem::take(&mut state.finished);
             drop(state);
             finished.into_iter().for_each(|(asker, answer)| asker.send(answer));
@@ -215,14 +259,15 @@ impl Session {
 
     fn opened(&self, link: Result<Link>) {
         let mut state = lock(&self.state);
-        if state.tenure == Tenure::Reopen {
-            state.tenure = Tenure::Keep;
-        }
         let port = link.as_ref().map(|link| link.port.clone()).map_err(Error::clone);
         tracing::debug!(?port, "opening the port");
         match link {
             Ok(link) => (state.gid, state.link) = (Some(link.port.gid), Some(link)),
             Err(error) => state.fail(&error),
+        }
+        if state.tenure != Tenure::End {
+            let is_bare = state.gid.is_some_and(|gid| state.bare_ports.contains(&gid));
+            state.tenure = if is_bare { Tenure::Close } else { Tenure::Keep };
         }
         let askers = std::mem::take(&mut state.awaiting_port);
         drop(state);
@@ -235,6 +280,7 @@ impl Session {
         }
         match state.close_if_unwanted(now) {
             Some(later) => drop(self.has_work.wait_timeout(state, later - now)),
+            None if state.retired.is_some() => {}
             None if state.tenure == Tenure::End => return false,
             None => drop(self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner)),
         }

@@ -61,9 +61,10 @@ fn the_device_follows_the_ports_addresses() {
     administrator.port().wait().unwrap();
 
     monitor.inject(Fact::AddressGone(first));
-    assert_eq!(opened_and_closed(&subnet), (1, 0), "a child interface still has an address");
+    assert!(administrator.is_open(), "a child interface still has an address");
     monitor.inject(Fact::AddressGone(second));
-    assert_eq!(opened_and_closed(&subnet), (1, 1));
+    assert!(!administrator.is_open());
+    eventually(|| opened_and_closed(&subnet) == (1, 1));
 
     monitor.inject(Fact::Address(first));
     eventually(|| administrator.is_open());
@@ -76,6 +77,47 @@ fn the_device_follows_the_ports_addresses() {
     );
     eventually(|| !administrator.is_open());
     assert!(opened_and_closed(&subnet).0 > 2);
+}
+
+#[test]
+fn an_address_that_went_before_the_first_query_counts() {
+    let assignment = Assignment { interface: u32::MAX, address: ip("10.0.0.1"), prefix_len: 24 };
+    let (subnet, monitor) = (Subnet::new(), Monitor::manual().unwrap());
+    let administrator = subnet.builder(1).follow(&monitor).build().unwrap();
+    monitor.inject(Fact::Interface(Interface::ipoib(u32::MAX, "ib0", subnet.gid(1))));
+    monitor.inject(Fact::Address(assignment));
+    monitor.inject(Fact::AddressGone(assignment));
+    administrator.port().wait().unwrap();
+    eventually(|| opened_and_closed(&subnet) == (1, 1));
+
+    monitor.inject(Fact::Address(assignment));
+    eventually(|| administrator.is_open());
+}
+
+#[test]
+fn askers_do_not_wait_while_the_port_is_read_or_closed() {
+    let troubles: [fn(&mut fake::State); 2] =
+        [|state| state.manager_lid = 11, |state| state.is_device_broken = true];
+    for trouble in troubles {
+        let subnet = Subnet::new();
+        let administrator = subnet.host(1);
+        administrator.port().wait().unwrap();
+        let (stalled, stalls) = std::sync::mpsc::channel();
+        subnet.state().on_slow_call = Some(Arc::new(move || {
+            let (resume, resumed) = std::sync::mpsc::channel::<()>();
+            drop(stalled.send(resume));
+            _ = resumed.recv_timeout(fake::PATIENCE);
+        }));
+        trouble(&mut subnet.state());
+        let first = administrator.path(subnet.gid(2), PKey::DEFAULT);
+
+        let resume = stalls.recv_timeout(fake::PATIENCE).unwrap();
+        drop(administrator.path(subnet.gid(3), PKey::DEFAULT));
+        assert!(resume.send(()).is_ok(), "the asker was held up for as long as the device took");
+        drop(stalls);
+        let has_failed = first.wait().is_err();
+        assert_eq!(has_failed, subnet.state().is_device_broken);
+    }
 }
 
 #[test]
