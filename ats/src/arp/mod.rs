@@ -3,12 +3,14 @@
 mod network;
 mod search;
 
+use std::io::ErrorKind;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use network::Network;
-use search::{Found, Search};
+use search::{Found, Search, unreadable};
 
 use crate::address::unicast;
 use crate::kernel::Netlink;
@@ -16,6 +18,9 @@ use crate::{
     Administrator, Change, Error, Gid, Lookup, MAX_TIMEOUT, Monitor, Reply, Resolver, Result,
     Route, Subscription,
 };
+
+/// How many requests may wait for the resolver's thread.
+const BACKLOG: usize = 4096;
 
 /// Translates as Linux does: by the route to an address, and the neighbour at the end of it.
 ///
@@ -31,23 +36,37 @@ use crate::{
 ///
 /// A reverse look-up sends nothing, and knows only this host and its recent neighbours.
 ///
+/// # Limits
+///
+/// Up to 4,096 look-ups wait their turn to read the kernel's tables, and 1,024 wait for neighbours.
+/// Any more are [`Error::Overloaded`].
+///
 /// # Drop
 ///
 /// Look-ups that still wait for a neighbour end with [`Error::Abandoned`].
 #[derive(Debug)]
 pub struct Arp {
     jobs: Sender<Job>,
+    /// Every other reference to this is a place in the backlog.
+    places: Place,
     timeout: Duration,
     administrator: Option<Administrator>,
     _changes: Subscription,
 }
 
+type Place = Arc<()>;
+
 /// Work for the resolver's thread. Even reading the kernel's tables can wait for a lock.
 enum Job {
-    Resolve(IpAddr, Instant, Reply<Found>),
-    Reverse(Gid, Reply<Vec<IpAddr>>),
-    Doubt(IpAddr),
+    Request(Request, Place),
+    /// Takes no place, since it must not be lost.
     Recheck(Option<IpAddr>),
+}
+
+enum Request {
+    Resolve(IpAddr, Instant, Reply<Found>),
+    Reverse(Gid, Instant, Reply<Vec<IpAddr>>),
+    Doubt(IpAddr),
 }
 
 impl Arp {
@@ -57,10 +76,17 @@ impl Arp {
         ArpBuilder { monitor: monitor.clone(), timeout, interface: None, administrator: None }
     }
 
-    fn submit<T>(&self, job: impl FnOnce(Reply<T>) -> Job) -> Lookup<T> {
+    fn submit(&self, request: Request) -> Result<()> {
+        let place = Arc::clone(&self.places);
+        if Arc::strong_count(&place) - 1 > BACKLOG {
+            return Err(Error::Overloaded { limit: BACKLOG });
+        }
+        self.jobs.send(Job::Request(request, place)).map_err(|_| Error::Abandoned)
+    }
+
+    fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Lookup<T> {
         let (reply, lookup) = Lookup::pending();
-        drop(self.jobs.send(job(reply)));
-        lookup
+        self.submit(request(reply)).map_or_else(|error| Lookup::ready(Err(error)), |()| lookup)
     }
 }
 
@@ -71,7 +97,7 @@ impl Resolver for Arp {
             Err(error) => return Lookup::ready(Err(error)),
         };
         let (deadline, administrator) = (Instant::now() + self.timeout, self.administrator.clone());
-        let search = self.submit(|reply| Job::Resolve(address, deadline, reply));
+        let search = self.ask(|reply| Request::Resolve(address, deadline, reply));
         Lookup::run(async move {
             let Found { route, source } = search.await?;
             let Some((administrator, source)) = administrator.zip(source) else { return Ok(route) };
@@ -91,11 +117,11 @@ impl Resolver for Arp {
     }
 
     fn reverse(&self, gid: Gid) -> Lookup<Vec<IpAddr>> {
-        self.submit(|reply| Job::Reverse(gid, reply))
+        self.ask(|reply| Request::Reverse(gid, Instant::now() + self.timeout, reply))
     }
 
     fn invalidate(&self, address: IpAddr) {
-        drop(unicast(address).map(|address| self.jobs.send(Job::Doubt(address))));
+        drop(unicast(address).and_then(|address| self.submit(Request::Doubt(address))));
     }
 }
 
@@ -145,7 +171,8 @@ impl ArpBuilder {
             Change::Link { .. } | Change::Overrun => drop(notices.send(Job::Recheck(None))),
             _ => {}
         });
-        Ok(Arp { jobs, timeout: self.timeout, administrator: self.administrator, _changes })
+        let Self { timeout, administrator, .. } = self;
+        Ok(Arp { jobs, places: Place::default(), timeout, administrator, _changes })
     }
 }
 
@@ -154,13 +181,23 @@ fn work(mut search: Search<impl Network>, queue: &Receiver<Job>) {
         let now = Instant::now();
         let patience = search.expire(now).map_or(Duration::MAX, |deadline| deadline - now);
         match queue.recv_timeout(patience) {
-            Ok(Job::Resolve(address, deadline, asker)) => search.start(address, deadline, asker),
-            Ok(Job::Reverse(gid, asker)) => asker.send(search.reverse(gid)),
-            Ok(Job::Doubt(address)) => search.doubt(address),
+            Ok(Job::Request(request, _place)) => serve(&mut search, request, Instant::now()),
             Ok(Job::Recheck(neighbour)) => search.recheck(neighbour),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
+    }
+}
+
+fn serve(search: &mut Search<impl Network>, request: Request, now: Instant) {
+    // Not `NoNeighbour`, which a cache would keep: nobody has been asked.
+    let too_late = || unreadable(ErrorKind::TimedOut.into());
+    match request {
+        Request::Resolve(_, deadline, asker) if deadline <= now => asker.send(Err(too_late())),
+        Request::Reverse(_, deadline, asker) if deadline <= now => asker.send(Err(too_late())),
+        Request::Resolve(address, deadline, asker) => search.start(address, deadline, asker),
+        Request::Reverse(gid, _, asker) => asker.send(search.reverse(gid)),
+        Request::Doubt(address) => search.doubt(address),
     }
 }
 

@@ -44,7 +44,7 @@ pub(super) struct Search<N> {
     waiting: Vec<Waiting>,
 }
 
-fn unreadable(error: io::Error) -> Error {
+pub(super) fn unreadable(error: io::Error) -> Error {
     Error::system("read the kernel's network tables")(error)
 }
 

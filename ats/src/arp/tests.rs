@@ -153,7 +153,37 @@ fn an_absent_neighbour_times_out() {
     let arp = kernel.builder().timeout(Duration::from_millis(10)).build_on(kernel.clone()).unwrap();
     let address = ip("10.0.0.7");
     let error = Error::NoNeighbour { address, interface: "ib0".into() };
-    assert_eq!(arp.resolve(address).wait(), Err(error));
+    // On a loaded machine the time can be up before the search has begun, which is another error.
+    let answers = std::iter::repeat_with(|| arp.resolve(address).wait());
+    assert_eq!(answers.take(1000).find(|answer| *answer != Err(too_late())), Some(Err(error)));
+}
+
+fn too_late() -> Error {
+    unreadable(ErrorKind::TimedOut.into())
+}
+
+#[test]
+fn a_look_up_whose_time_is_up_asks_nobody() {
+    let kernel = Kernel::new();
+    let arp = kernel.builder().timeout(Duration::ZERO).build_on(kernel.clone()).unwrap();
+    assert_eq!(arp.resolve(ip("10.0.0.7")).wait(), Err(too_late()));
+    assert_eq!(arp.reverse(kernel.subnet.gid(1)).wait(), Err(too_late()));
+    assert!(lock(&kernel.provoked).is_empty() && !too_late().is_negative_answer());
+}
+
+#[test]
+fn the_backlog_is_bounded_while_the_kernel_is_slow() {
+    let kernel = Kernel::new();
+    kernel.answer("10.0.0.2", 2, false);
+    let (arp, address) = (kernel.arp(), ip("10.0.0.2"));
+    let stall = lock(&kernel.neighbours);
+    let queued = Vec::from_iter((0..BACKLOG).map(|_| arp.resolve(address)));
+    let (forward, reverse) = (arp.resolve(address), arp.reverse(kernel.subnet.gid(2)));
+    drop(stall);
+    assert_eq!(forward.wait(), Err(Error::Overloaded { limit: BACKLOG }));
+    assert_eq!(reverse.wait(), Err(Error::Overloaded { limit: BACKLOG }));
+    assert!(queued.into_iter().all(|lookup| lookup.wait().is_ok()));
+    assert!(arp.resolve(address).wait().is_ok());
 }
 
 #[test]
