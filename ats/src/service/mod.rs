@@ -59,7 +59,8 @@ impl Ats {
     ///
     /// [`Error::Unsuitable`], [`Error::Full`], or a failure to reach the administrator.
     pub fn publish(&self, address: IpAddr, lease: Lease) -> Result<Record> {
-        let mut records = self.publish_all(&[WireAddress::new(address)?], lease)?;
+        let mut records = Vec::new();
+        self.publish_all(&[WireAddress::new(address)?], lease, &mut records)?;
         records.pop().ok_or(Error::Abandoned)
     }
 
@@ -98,30 +99,33 @@ impl Ats {
         withdrawal.wait()
     }
 
-    /// Gives one record for each address. An address that is on record already keeps its id.
-    fn publish_all(&self, addresses: &[WireAddress], lease: Lease) -> Result<Vec<Record>> {
+    /// Sets one record for each address. An address that is on record already keeps its id.
+    ///
+    /// Each record joins `sent` before it goes out, since even one that fails may have arrived.
+    fn publish_all(
+        &self,
+        addresses: &[WireAddress],
+        lease: Lease,
+        sent: &mut Vec<Record>,
+    ) -> Result<()> {
         let deadline = self.administrator.deadline();
         let gid = self.administrator.port().wait()?.gid();
         let _turn = turn::take(gid, deadline)
             .map_err(Error::system("wait for another process that publishes for this port"))?;
-        let (ats, addresses) = (self.clone(), addresses.to_vec());
-        let publication = Lookup::run(async move {
-            let mut taken = ats.find(Filter::default().on_port(gid), deadline).await?;
-            taken.retain(|record| record.pkey.partition() == ats.pkey.partition());
-            let mut published = Vec::new();
-            for address in addresses {
-                let own = taken.iter().find(|record| record.address == address);
-                let free = || Record::ids().find(|&id| taken.iter().all(|record| record.id != id));
-                let id = own.map(|own| own.id).or_else(free).ok_or(Error::Full(gid))?;
-                let pkey = own.map_or(ats.pkey, |own| own.pkey);
-                let record = Record { id, gid, pkey, lease, address };
-                ats.administrator.query(record.set(), deadline).await?;
-                taken.push(record);
-                published.push(record);
-            }
-            Ok(published)
-        });
-        publication.wait()
+        let (ats, on_port) = (self.clone(), Filter::default().on_port(gid));
+        let mut taken = Lookup::run(async move { ats.find(on_port, deadline).await }).wait()?;
+        taken.retain(|record| record.pkey.partition() == self.pkey.partition());
+        for &address in addresses {
+            let own = taken.iter().find(|record| record.address == address);
+            let free = || Record::ids().find(|&id| taken.iter().all(|record| record.id != id));
+            let id = own.map(|own| own.id).or_else(free).ok_or(Error::Full(gid))?;
+            let pkey = own.map_or(self.pkey, |own| own.pkey);
+            let record = Record { id, gid, pkey, lease, address };
+            taken.push(record);
+            sent.push(record);
+            self.administrator.query(record.set(), deadline).wait()?;
+        }
+        Ok(())
     }
 
     /// Starts an operation, all of whose queries share one deadline.

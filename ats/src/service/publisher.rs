@@ -126,13 +126,15 @@ impl Shared {
         if addresses.is_empty() {
             return Ok(());
         }
-        let renewed = self.ats.publish_all(&addresses, self.lease)?;
+        // A record that was lost can come back under another id, even if a later one then fails.
+        let mut sent = Vec::new();
+        let outcome = self.ats.publish_all(&addresses, self.lease, &mut sent);
         match &mut *lock(&self.records) {
-            Some(records) => *records = renewed,
+            Some(records) => records.iter_mut().zip(sent).for_each(|(held, new)| *held = new),
             // The drop came in the middle, and its withdrawals may have been overtaken.
-            None => self.delete(&renewed),
+            None => self.delete(&sent),
         }
-        Ok(())
+        outcome
     }
 
     fn delete(&self, records: &[Record]) {

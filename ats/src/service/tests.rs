@@ -1,4 +1,5 @@
 use std::num::NonZeroU32;
+use std::sync::mpsc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -6,7 +7,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::Publisher;
 use crate::address::ip;
-use crate::sa::fake::{Subnet, eventually, gid, reply};
+use crate::sa::fake::{PATIENCE, Subnet, eventually, gid, reply};
 
 const SECOND: Lease = Lease::seconds(NonZeroU32::MIN);
 
@@ -104,7 +105,8 @@ fn a_port_has_room_for_256_addresses() {
     let subnet = Subnet::new();
     let addresses = (0..=255).map(|last| WireAddress::new([10, 0, 0, last].into()).unwrap());
     let ats = ats(&subnet, 2);
-    let records = ats.publish_all(&Vec::from_iter(addresses), Lease::FOREVER).unwrap();
+    let mut records = Vec::new();
+    ats.publish_all(&Vec::from_iter(addresses), Lease::FOREVER, &mut records).unwrap();
     assert!(records.iter().all(|record| record.id >> 8 == 0x10_000c_e100_4154));
     assert_eq!(ats.publish(ip("10.0.1.0"), Lease::FOREVER), Err(Error::Full(subnet.gid(2))));
     assert_eq!(ats.records().wait(), Ok(records));
@@ -246,7 +248,7 @@ fn a_drop_during_a_renewal_leaves_no_record() {
     let subnet = Subnet::new();
     let publisher = Publisher::new(&ats(&subnet, 2), SECOND).unwrap();
     publisher.publish(ip("10.0.0.2")).unwrap();
-    let (stalled, renewal) = std::sync::mpsc::channel();
+    let (stalled, renewal) = mpsc::channel();
     subnet.state().tamper = Some(Box::new(move |reply| {
         Vec::from_iter((reply[3] != 0x92 || stalled.send(()).is_err()).then_some(reply))
     }));
@@ -256,6 +258,59 @@ fn a_drop_during_a_renewal_leaves_no_record() {
     let last_methods = || Vec::from_iter(subnet.state().requests.iter().rev().map(|it| it[3]));
     eventually(|| last_methods().starts_with(&[0x15, 0x02]));
     assert!(subnet.state().records.is_empty());
+}
+
+/// A publisher whose two records will come back under other ids if they are lost.
+fn publisher_with_a_gap(subnet: &Subnet) -> Publisher {
+    let publisher = Publisher::new(&ats(subnet, 2), SECOND).unwrap();
+    for address in ["10.0.0.1", "10.0.0.2", "10.0.0.3"] {
+        publisher.publish(ip(address)).unwrap();
+    }
+    publisher.withdraw(ip("10.0.0.1")).unwrap();
+    publisher
+}
+
+/// Turns the reply to a Set of 10.0.0.3 into a refusal, and says whether this was one.
+fn refuse_last_set(reply: &mut [u8]) -> bool {
+    let is_last_set = reply[3] == 0x81 && reply[56 + 127] == 3;
+    if is_last_set {
+        reply[4] = 0x02;
+    }
+    is_last_set
+}
+
+#[test]
+fn a_drop_during_a_renewal_that_fails_leaves_no_record() {
+    let subnet = Subnet::new();
+    let publisher = publisher_with_a_gap(&subnet);
+    let ((stalled, renewal), (refused, refusal)) = (mpsc::channel(), mpsc::channel());
+    let mut is_resumed = false;
+    subnet.state().tamper = Some(Box::new(move |mut reply| {
+        is_resumed |= reply[3] == 0x92 && stalled.send(()).is_err();
+        if is_resumed && refuse_last_set(&mut reply) {
+            _ = refused.send(());
+        }
+        Vec::from_iter((reply[3] != 0x92 || is_resumed).then_some(reply))
+    }));
+    renewal.recv().unwrap();
+    drop(publisher);
+    drop(renewal);
+    refusal.recv_timeout(PATIENCE).unwrap();
+    eventually(|| subnet.state().records.is_empty());
+}
+
+#[test]
+fn a_drop_after_a_renewal_that_failed_leaves_no_record() {
+    let subnet = Subnet::new();
+    let publisher = publisher_with_a_gap(&subnet);
+    subnet.state().tamper = Some(Box::new(|mut reply| {
+        refuse_last_set(&mut reply);
+        vec![reply]
+    }));
+    subnet.state().records.clear();
+    eventually(|| subnet.state().records.len() == 2 && publisher.failure().is_some());
+    drop(publisher);
+    eventually(|| subnet.state().records.is_empty());
 }
 
 proptest! {
