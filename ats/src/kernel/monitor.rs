@@ -7,13 +7,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
 use super::host::Host;
 use super::netlink::Notices;
 use super::{Change, Fact, LocalAddress, Netlink};
 use crate::{Error, Result, lock, shielded};
+
+const PAUSE_AFTER_FAILURE: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 
 type Subscriber = Arc<dyn Fn(&Change) + Send + Sync>;
 
@@ -63,7 +65,9 @@ impl Monitor {
         let Self { shared, .. } = Self::manual()?;
         let (dropped, alive) = io::pipe().map_err(Error::system("make a pipe"))?;
         let watcher = Arc::clone(&shared);
-        crate::spawn("dapl-monitor", move || watcher.watch_until(&dropped))?;
+        crate::spawn("dapl-monitor", move || {
+            watch(watcher.notices.as_fd(), &dropped, || watcher.dispatch())
+        })?;
         Ok(Self { shared, _alive: Some(Arc::new(alive)) })
     }
 
@@ -82,7 +86,8 @@ impl Monitor {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if the kernel cannot be read. The next call catches up.
+    /// [`Error::System`] if the kernel cannot be read. The next call catches up: make it soon,
+    /// even if the descriptor is not readable.
     pub fn dispatch(&self) -> Result<()> {
         self.shared.dispatch().map_err(Error::system("read the kernel's notices"))
     }
@@ -133,20 +138,6 @@ impl Shared {
         })
     }
 
-    fn watch_until(&self, dropped: &PipeReader) {
-        loop {
-            let mut sources =
-                [PollFd::new(&self.notices, PollFlags::IN), PollFd::new(dropped, PollFlags::IN)];
-            let waited = retry_on_intr(|| poll(&mut sources, None));
-            if !sources[1].revents().is_empty() {
-                return;
-            }
-            if let Err(error) = waited.map_err(io::Error::from).and_then(|_| self.dispatch()) {
-                tracing::warn!(%error, "cannot read the kernel's notices");
-            }
-        }
-    }
-
     fn dispatch(&self) -> io::Result<()> {
         let mut reader = lock(&self.reader);
         loop {
@@ -181,6 +172,30 @@ impl Shared {
     }
 }
 
+/// Calls `dispatch` whenever `notices` is readable, until `dropped` closes.
+///
+/// A failure can leave the socket drained and the subscribers behind, so after one it is a pause,
+/// and not the next notice, that brings the next call.
+fn watch(
+    notices: BorrowedFd<'_>,
+    dropped: &PipeReader,
+    mut dispatch: impl FnMut() -> io::Result<()>,
+) {
+    let mut has_failed = false;
+    loop {
+        let mut sources =
+            [PollFd::new(dropped, PollFlags::IN), PollFd::new(&notices, PollFlags::IN)];
+        let (count, timeout) = if has_failed { (1, Some(&PAUSE_AFTER_FAILURE)) } else { (2, None) };
+        let waited = retry_on_intr(|| poll(&mut sources[..count], timeout));
+        if !sources[0].revents().is_empty() {
+            return;
+        }
+        has_failed = (waited.map_err(io::Error::from).and_then(|_| dispatch()))
+            .inspect_err(|error| tracing::warn!(%error, "cannot read the kernel's notices"))
+            .is_err();
+    }
+}
+
 /// A subscriber's place with a [`Monitor`].
 #[derive(Debug)]
 #[must_use = "dropping a subscription ends it"]
@@ -194,5 +209,33 @@ impl Drop for Subscription {
         // Dropped with no lock held, since it may own other subscriptions.
         let subscriber = lock(&self.monitor.shared.subscribers).remove(&self.id);
         drop(subscriber);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+    use crate::sa::fake::PATIENCE;
+
+    #[test]
+    fn a_failed_dispatch_is_repeated_without_another_notice() {
+        let ((notices, mut kernel), (dropped, alive)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let (caught_up, catches) = std::sync::mpsc::channel();
+        kernel.write_all(&[0]).unwrap();
+        let watcher = std::thread::spawn(move || {
+            let mut is_drained = false;
+            watch(notices.as_fd(), &dropped, || {
+                if std::mem::replace(&mut is_drained, true) {
+                    return caught_up.send(()).map_err(io::Error::other);
+                }
+                (&notices).read_exact(&mut [0])?;
+                Err(io::ErrorKind::OutOfMemory.into())
+            });
+        });
+        catches.recv_timeout(PATIENCE).unwrap();
+        drop(alive);
+        watcher.join().unwrap();
     }
 }
