@@ -7,6 +7,9 @@ use foldhash::HashMap;
 
 use crate::{Lookup, Reply, Result};
 
+/// How much news an open query collects before it is given up as overtaken.
+const MAX_OBJECTIONS: usize = 1024;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
     pub(super) capacity: usize,
@@ -30,7 +33,7 @@ struct Known<V> {
 struct Open<V> {
     ticket: Ticket,
     lookup: Lookup<V>,
-    objection: Option<Objection<V>>,
+    objections: Vec<Objection<V>>,
 }
 
 /// Times are measured from any fixed origin.
@@ -57,7 +60,7 @@ impl<K: Copy + Eq + Hash, V: Clone> Memo<K, V> {
         }
         self.tickets += 1;
         let (ticket, (reply, lookup)) = (Ticket(self.tickets), Lookup::pending());
-        self.open.insert(key, Open { ticket, lookup: lookup.clone(), objection: None });
+        self.open.insert(key, Open { ticket, lookup: lookup.clone(), objections: Vec::new() });
         (lookup, Some((ticket, reply)))
     }
 
@@ -65,7 +68,7 @@ impl<K: Copy + Eq + Hash, V: Clone> Memo<K, V> {
     pub(super) fn finish(&mut self, key: K, ticket: Ticket, answer: &Result<V>, now: Duration) {
         if self.open.get(&key).is_some_and(|open| open.ticket == ticket)
             && let Some(open) = self.open.remove(&key)
-            && !open.objection.is_some_and(|objects_to| objects_to(answer))
+            && !open.objections.iter().any(|objects_to| objects_to(answer))
         {
             self.keep(key, answer, now);
         }
@@ -87,8 +90,22 @@ impl<K: Copy + Eq + Hash, V: Clone> Memo<K, V> {
             self.known.remove(&key);
         }
         if let Some(open) = self.open.get_mut(&key) {
-            open.objection = Some(Box::new(is_outdated));
+            open.objections = vec![Box::new(is_outdated)];
         }
+    }
+
+    /// Forgets every answer, known or still to come, that `is_outdated`.
+    pub(super) fn forget_each_if(
+        &mut self,
+        is_outdated: impl Fn(K, &Result<V>) -> bool + Copy + Send + 'static,
+    ) where
+        K: Send + 'static,
+    {
+        self.known.retain(|&key, known| !is_outdated(key, &known.answer));
+        self.open.retain(|&key, open| {
+            open.objections.push(Box::new(move |answer| is_outdated(key, answer)));
+            open.objections.len() <= MAX_OBJECTIONS
+        });
     }
 
     /// Forgets every answer that `is_outdated`, and all that are still to come.
@@ -147,6 +164,16 @@ mod tests {
         assert_eq!(known_at(SECOND / 2), [true, true, false]);
         assert_eq!(known_at(SECOND), [true, false, false]);
         assert_eq!(known_at(60 * SECOND), [false, false, false]);
+    }
+
+    #[test]
+    fn an_open_query_collects_only_so_much_news() {
+        let mut memo = memo(8);
+        drop(memo.join(1));
+        (0..MAX_OBJECTIONS).for_each(|_| memo.forget_each_if(|_, _| false));
+        assert!(memo.join(1).1.is_none());
+        memo.forget_each_if(|_, _| false);
+        assert!(memo.join(1).1.is_some());
     }
 
     #[test]

@@ -145,7 +145,7 @@ impl Memos {
         lock(&self.routes).forget_if(address, move |answer| contradicts(route, answer));
         let owner = route.map(|route| route.gid());
         lock(&self.addresses)
-            .forget_all(|gid, answer| lists(answer, address) != (owner == Some(gid)));
+            .forget_each_if(move |gid, answer| lists(answer, address) != (owner == Some(gid)));
     }
 }
 

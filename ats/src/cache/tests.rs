@@ -105,6 +105,21 @@ fn news_of_a_neighbour_forgets_only_what_it_contradicts() {
 }
 
 #[test]
+fn a_reverse_query_outlasts_news_that_does_not_contradict_it() {
+    for (owner, is_kept) in [(2, true), (3, false)] {
+        let bench = Bench::new();
+        let ask = || (bench.cache.reverse(gid(2)), lock(&bench.script.addresses).pop()).1;
+        let query = ask().unwrap();
+        bench.hear_of(Some(owner), 7);
+        let (address, state) = (ip("10.0.0.77"), Reachability::Unknown);
+        bench.monitor.inject(Fact::Neighbour(Neighbour { interface: IB0, address, state }));
+        assert!(ask().is_none(), "the query is still shared");
+        query.send(Ok(vec![ip(PEER)]));
+        assert_eq!(ask().is_none(), is_kept);
+    }
+}
+
+#[test]
 fn local_changes_and_failed_connects_are_forgetful() {
     let assignment = Assignment { interface: IB0, address: ip("10.0.0.1"), prefix_len: 24 };
     let stopped = Interface { is_running: false, ..Interface::ipoib(IB0, "ib0", gid(1)) };
