@@ -131,7 +131,6 @@ impl<L: Link> Session<L> {
         let Some(key) = self.key.take() else { return };
         let engines_reason = self.engine.stop(stop, spares);
         super::finish(context, key, reason.unwrap_or(engines_reason));
-        self.starves = None;
         self.limit_to_disconnect_timeout();
         self.engine.linger(&mut self.link, spares);
     }
@@ -152,7 +151,12 @@ impl<L: Link> Session<L> {
 
     #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        earlier(self.limit, self.starves)
+        earlier(self.limit, self.starves())
+    }
+
+    #[inline]
+    fn starves(&self) -> Option<Instant> {
+        self.starves.filter(|_| self.engine.input == Input::Starved)
     }
 
     /// Acts on a deadline that has passed. Returns whether the session has time left.
@@ -171,7 +175,7 @@ impl<L: Link> Session<L> {
             self.stop(if clean { Stop::Closed } else { Stop::GaveUp }, None, context, spares);
             return false;
         }
-        if passed(self.starves) {
+        if passed(self.starves()) {
             self.stop(Fault::NoReceive.into(), None, context, spares);
         }
         true

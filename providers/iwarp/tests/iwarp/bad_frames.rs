@@ -291,7 +291,10 @@ fn a_peer_that_stops_reading_is_given_up() {
 fn a_graceful_disconnect_ends_whatever_the_peer_does() {
     for (size, change) in [(1, Change::Disconnected), (HUGE, Change::Broken)] {
         let node = Node::new(tcp());
-        let endpoint = node.adapter.endpoint(&node.evd).disconnect_timeout(BRIEF).build().unwrap();
+        // Longer than TCP may put off an acknowledgement.
+        let timeout = Duration::from_millis(500);
+        let endpoint =
+            node.adapter.endpoint(&node.evd).disconnect_timeout(timeout).build().unwrap();
         let mut peer = RawPeer::join(&node, &endpoint);
         endpoint.send(node.blank(size)).unwrap();
         assert_eq!(peer.frame().0, SEND);
