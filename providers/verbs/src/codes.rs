@@ -5,11 +5,13 @@ use dapl_evd::{AsyncKind, Fault};
 use crate::ffi::{EventType, status};
 
 /// Why a completion with this code failed, or `None` if it was flushed.
-pub(crate) fn fault(code: u32) -> Option<Fault> {
+pub(crate) fn fault(code: u32, is_receive: bool) -> Option<Fault> {
     use status::*;
     Some(match code & 0xff {
         IBV_WC_WR_FLUSH_ERR => return None,
         IBV_WC_LOC_LEN_ERR => Fault::MessageTooLong,
+        // Soft-RoCE calls a receive malformed when it is too short. Ours are malformed in no other way.
+        IBV_WC_LOC_QP_OP_ERR if is_receive => Fault::MessageTooLong,
         IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => Fault::LocalProtection,
         IBV_WC_LOC_QP_OP_ERR | IBV_WC_MW_BIND_ERR => Fault::LocalOperation,
         IBV_WC_REM_ACCESS_ERR => Fault::RemoteAccess,
@@ -77,6 +79,7 @@ mod tests {
 
     #[test]
     fn the_vendors_code_does_not_change_the_fault() {
+        let fault = |code| fault(code, false);
         assert_eq!(fault(0xf9 << 8 | status::IBV_WC_WR_FLUSH_ERR), None);
         assert_eq!(fault(0x88 << 8 | status::IBV_WC_REM_ACCESS_ERR), Some(Fault::RemoteAccess));
         assert_eq!(fault(0xff), Some(Fault::Other));

@@ -21,8 +21,8 @@ use crate::{
 const MOST_SEGMENTS: usize = 16;
 /// rdma_cm has a byte for it, and gives 255 a meaning of its own.
 const MOST_READS: usize = 254;
-/// rdma_cm has a byte for the length, and some cards count MPA's four bytes of options in 256.
-const IWARP_PRIVATE_DATA: usize = 252;
+/// The length has one byte, and siw adds MPA's four bytes of options to it.
+const IWARP_PRIVATE_DATA: usize = 251;
 
 pub(crate) struct Device {
     pub(crate) context: Arc<ffi::Context>,
@@ -60,7 +60,7 @@ impl Mailbox {
 
 impl Device {
     pub(crate) fn open(name: &str) -> Result<Self> {
-        let choice = inventory::choose(&inventory::ports()?, name)?;
+        let choice = inventory::find(name)?;
         let explain = |error| explain(&choice.device, choice.address, error);
         // The connection manager picks the device for an address, and queue pairs must be on it.
         let channel = cm::Channel::new().map_err(explain)?;
@@ -103,8 +103,7 @@ impl Device {
     }
 
     fn has_address(&self) -> bool {
-        let name = self.info.address.to_string();
-        inventory::ports().is_ok_and(|ports| inventory::choose(&ports, &name).is_ok())
+        inventory::find(&self.info.address.to_string()).is_ok()
     }
 
     /// Fails once the device has.
@@ -112,17 +111,14 @@ impl Device {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Tells the consumer once, and every lane, that the device is of no more use. Returns whether
-    /// that is news.
-    pub(crate) fn fail(&self, context: &mut Context, what: &str, code: u32) -> bool {
+    /// Tells the consumer once, and every lane, that the device is of no more use.
+    pub(crate) fn fail(&self, context: &mut Context, what: &str, code: u32) {
         let name = self.context.name();
         let cause = trouble(format!("the device {name} {what}: open the adapter again"));
-        let is_news = self.failure.set(cause).is_ok();
-        if is_news {
+        if self.failure.set(cause).is_ok() {
             context.report(AsyncKind::DeviceFailed, code);
             self.lanes().iter().for_each(|(_, lane)| lane.send(Mail::DeviceFailed));
         }
-        is_news
     }
 
     /// Takes one async event and passes it on. Any lane may, since they all watch the descriptor.
@@ -136,7 +132,7 @@ impl Device {
             }
             _ if event.port.is_some_and(|port| port != self.port) => {}
             (Alert::Fatal(AsyncKind::DeviceFailed), _) => {
-                _ = self.fail(context, "has failed", event.code)
+                self.fail(context, "has failed", event.code)
             }
             (Alert::Fatal(kind) | Alert::News(kind), _) => context.report(kind, event.code),
             (Alert::FirstData | Alert::LastReceive, None) => {}

@@ -47,10 +47,27 @@ pub struct Interface {
 ///
 /// If the kernel will not list the machine's addresses.
 pub fn ports() -> Result<Vec<Port>> {
+    scan(Depth::Whole)
+}
+
+/// The port and address that `name` stands for.
+pub(crate) fn find(name: &str) -> Result<Choice> {
+    choose(&scan(Depth::FirstGap)?, name).or_else(|_| choose(&ports()?, name))
+}
+
+/// How much of each GID table to read. One can have 1,024 files, nearly all of them blank: the
+/// kernel fills it from the start, and leaves gaps only where addresses were removed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Depth {
+    FirstGap,
+    Whole,
+}
+
+fn scan(depth: Depth) -> Result<Vec<Port>> {
     let unlisted = |error| trouble(format!("cannot list this machine's addresses: {error}"));
     let assigned = Monitor::manual().map_err(unlisted)?.addresses();
     let assigned: Vec<_> = assigned.iter().map(|it| (it.interface(), it.address())).collect();
-    Ok(survey(Path::new("/sys/class"), &assigned))
+    Ok(survey(Path::new("/sys/class"), &assigned, depth))
 }
 
 pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
@@ -62,11 +79,11 @@ fn entries(folder: PathBuf) -> Vec<(String, PathBuf)> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut entries: Vec<_> =
         entries.filter_map(|it| Some((it.file_name().into_string().ok()?, it.path()))).collect();
-    entries.sort_by_key(|(name, _)| (name.parse::<u32>().ok(), name.clone()));
+    entries.sort();
     entries
 }
 
-fn survey(classes: &Path, assigned: &[(&str, IpAddr)]) -> Vec<Port> {
+fn survey(classes: &Path, assigned: &[(&str, IpAddr)], depth: Depth) -> Vec<Port> {
     let links = entries(classes.join("net"));
     let port = |(device, folder): &(String, PathBuf), (number, port): (String, PathBuf)| {
         // The kernel writes these as "4: ACTIVE".
@@ -78,14 +95,9 @@ fn survey(classes: &Path, assigned: &[(&str, IpAddr)]) -> Vec<Port> {
             _ => "InfiniBand",
         };
         let (mut gids, mut names) = (Vec::new(), Vec::new());
-        for (index, path) in entries(port.join("gids")) {
-            let gid = read(path).and_then(|it| it.parse::<Ipv6Addr>().ok());
-            let Some(gid) = gid.filter(|gid| gid.to_bits() as u64 != 0 || transport == "iWARP")
-            else {
-                continue;
-            };
+        for (index, gid) in gid_table(&port, depth) {
             add_once(&mut gids, Gid::from_octets(gid.octets()));
-            let named = read(port.join("gid_attrs/ndevs").join(index));
+            let named = read(port.join("gid_attrs/ndevs").join(index.to_string()));
             // An IPoIB interface's address ends with its port's GID.
             let tail = gid.octets().map(|byte| format!(":{byte:02x}")).concat();
             let is_ipoib =
@@ -109,6 +121,18 @@ fn survey(classes: &Path, assigned: &[(&str, IpAddr)]) -> Vec<Port> {
     let devices = entries(classes.join("infiniband"));
     let all = devices.iter().flat_map(|it| iter::repeat(it).zip(entries(it.1.join("ports"))));
     all.filter_map(|(device, numbered)| port(device, numbered)).collect()
+}
+
+/// The entries that are in use, with their indexes.
+fn gid_table(port: &Path, depth: Depth) -> impl Iterator<Item = (u32, Ipv6Addr)> {
+    let paths = (0..).map(|index| (index, port.join(format!("gids/{index}"))));
+    let entries = paths.take_while(|(_, path)| path.exists()).map(|(index, path)| {
+        let gid: Ipv6Addr = read(path)?.parse().ok()?;
+        // A blank has at most InfiniBand's subnet prefix. iWARP's one entry is a MAC address.
+        let is_blank = gid.is_unspecified() || index > 0 && gid.to_bits() as u64 == 0;
+        (!is_blank).then_some((index, gid))
+    });
+    entries.take_while(move |entry| entry.is_some() || depth == Depth::Whole).flatten()
 }
 
 fn add_once<T: PartialEq>(list: &mut Vec<T>, item: T) {
@@ -145,7 +169,7 @@ pub(crate) struct Choice {
     pub(crate) by_device: bool,
 }
 
-pub(crate) fn choose(ports: &[Port], name: &str) -> Result<Choice> {
+fn choose(ports: &[Port], name: &str) -> Result<Choice> {
     if ports.is_empty() {
         return Err(trouble(
             "this machine has no RDMA device: load its driver, or add one in software with \
@@ -243,6 +267,7 @@ mod tests {
             ("infiniband/mlx4_0/ports/2/link_layer", "InfiniBand"),
             ("infiniband/mlx4_0/ports/2/gids/0", &gid(2)),
             ("infiniband/mlx4_0/ports/2/gids/1", "fe80:0000:0000:0000:0000:0000:0000:0000"),
+            ("infiniband/mlx4_0/ports/2/gids/2", &gid(9)),
             ("net/eth0/address", "02:00:00:00:00:01"),
             ("net/ib0/address", &ipoib(1)),
             ("net/ib1/address", &ipoib(2)),
@@ -260,12 +285,19 @@ mod tests {
             ("ib1", "fd00::1"),
             ("ib1", "10.0.1.1"),
         ];
-        survey(root.path(), &assigned.map(|(name, address)| (name, address.parse().unwrap())))
+        survey(
+            root.path(),
+            &assigned.map(|(name, address)| (name, address.parse().unwrap())),
+            Depth::Whole,
+        )
     }
 
     #[test]
     fn unused_entries_of_the_gid_table_are_left_out() {
-        assert_eq!(card()[1].gids, ["fe80::2:c900:1:2".parse().unwrap()]);
+        assert_eq!(
+            card()[1].gids,
+            ["fe80::2:c900:1:2", "fe80::2:c900:1:9"].map(|it| it.parse().unwrap())
+        );
     }
 
     #[test]

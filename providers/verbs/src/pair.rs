@@ -359,11 +359,10 @@ impl Pair {
 /// Reports work that did not succeed. Flushes are left to the drain.
 #[cold]
 fn fail(connection: &mut Connection<'_>, purpose: Purpose, ticket: Ticket, code: u32) -> Halt {
-    let Some(fault) = codes::fault(code) else { return Halt::Stopped };
+    let is_receive = matches!(purpose, Purpose::Receive | Purpose::Shared);
+    let Some(fault) = codes::fault(code, is_receive) else { return Halt::Stopped };
     match purpose {
-        Purpose::Receive | Purpose::Shared => {
-            connection.complete_receive(ticket, Verdict::Failed(fault, code));
-        }
+        _ if is_receive => connection.complete_receive(ticket, Verdict::Failed(fault, code)),
         Purpose::Greeting | Purpose::Probe => return Halt::Stopped,
         // Several parts of one read may fail.
         _ if connection.request(ticket).is_none() => {}

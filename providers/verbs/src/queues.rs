@@ -92,22 +92,29 @@ impl Queues {
         }
         let mut ledger = Ledger::default();
         let total: usize = self.queues.iter().map(|(_, ledger)| ledger.len).sum();
-        ledger.len = (GROWTH * total).min(self.longest).max(ledger.cost(need));
-        let queue = Cq::new(&self.bell, ledger.len)
-            .map_err(|error| shortage("create a completion queue", error))?;
+        let least = ledger.cost(need);
+        let create = |len| Cq::new(&self.bell, len).map(|queue| (queue, len));
+        // The locked-memory limit may allow only what is needed now.
+        let created =
+            create((GROWTH * total).min(self.longest).max(least)).or_else(|_| create(least));
+        let queue;
+        (queue, ledger.len) = created.map_err(|it| shortage("create a completion queue", it))?;
         ledger.book(need);
         self.queues.push((queue.clone(), ledger));
         self.armed = false;
         Ok(Booking { queue, need })
     }
 
-    /// Gives back the room of a queue pair whose completions have all been taken. A queue that
-    /// nobody uses goes, unless it is the last.
+    /// Gives back the room of a queue pair whose completions have all been taken. The shortest
+    /// unused queue stays, so that one connection coming and going does not create one each time.
     pub(crate) fn release(&mut self, Booking { queue, need }: Booking) {
-        let Some(at) = self.queues.iter().position(|it| Arc::ptr_eq(&it.0, &queue)) else { return };
-        self.queues[at].1.release(need);
-        if self.queues[at].1.booked == 0 && self.queues.len() > 1 {
-            self.queues.remove(at);
+        let booked = self.queues.iter_mut().filter(|it| Arc::ptr_eq(&it.0, &queue));
+        booked.for_each(|(_, ledger)| ledger.release(need));
+        let unused = self.queues.iter().enumerate().filter(|(_, it)| it.1.booked == 0);
+        if unused.clone().count() > 1
+            && let Some((longest, _)) = unused.max_by_key(|(_, it)| it.1.len)
+        {
+            self.queues.remove(longest);
         }
     }
 

@@ -75,10 +75,7 @@ impl Lane {
     fn on_event(&mut self, context: &mut Context, cm::Event { tag, notice, request }: cm::Event) {
         tracing::trace!(?tag, notice.code, notice.status, "connection event");
         if notice.code == cm_event::RDMA_CM_EVENT_DEVICE_REMOVAL {
-            if self.tools.device.fail(context, "was removed", notice.code) {
-                cm::forget_removed_devices();
-            }
-            return;
+            return self.tools.device.fail(context, "was removed", notice.code);
         }
         // One that finds no listener is dropped, which refuses it.
         let request = request.map(|id| Box::new(Request::new(id, notice.reads)));
@@ -182,6 +179,7 @@ impl Lane {
         self.release_all();
         self.tools.timers.clear();
         self.tools.queues.clear();
+        cm::forget_removed_devices();
         // A dead descriptor stays readable for ever.
         self.sources().iter().for_each(|(_, source)| _ = epoll::delete(&self.poller, source));
     }

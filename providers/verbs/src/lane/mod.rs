@@ -25,7 +25,7 @@ use foldhash::HashMap;
 use rustix::event::epoll;
 
 use crate::{
-    device::{Device, Mail, Mailbox},
+    device::{Device, Mail, Mailbox, trouble},
     ffi::{Tag, cm},
     link::{Link, Step, Tools, detach},
     pair::{Label, Purpose},
@@ -37,6 +37,8 @@ use crate::{
 const LOOK_INTERVAL: Duration = Duration::from_micros(100);
 /// How many polls a busy lane makes between two readings of the clock.
 const BUSY_POLLS: u32 = 32;
+/// Each holds a queue pair, and on siw a thread, for up to the two minutes that TCP tries to connect.
+const MOST_ABANDONED: usize = 256;
 
 pub(crate) struct Lane {
     /// By connection key.
@@ -99,6 +101,7 @@ impl Lane {
             chain: Default::default(),
             timers: Default::default(),
             sharers: Default::default(),
+            abandoned: 0,
             mailbox: Mailbox(sender, waker),
             resolver,
             device: device.clone(),
@@ -122,7 +125,8 @@ impl Lane {
             epoll::add(&lane.poller, descriptor, data, epoll::EventFlags::IN)
                 .map_err(|errno| Error::os("watch the device", errno))?;
         }
-        Ok(lane)
+        // A failure from before the lane had its mailbox would never reach it.
+        device.check().map(|()| lane)
     }
 
     fn sources(&self) -> [(Source, BorrowedFd<'_>); 3] {
@@ -219,6 +223,14 @@ impl Lane {
         }
     }
 
+    /// Moves the channel's events to the mailbox. If a listener went with requests unread, the kernel
+    /// would reject them as if the consumer had.
+    fn defer_events(&self) {
+        while let Ok(Some(event)) = self.channel.next_event() {
+            self.tools.mailbox.send(Mail::Deferred(event));
+        }
+    }
+
     /// Stops and destroys every link and listener, without waiting for any peer.
     fn release_all(&mut self) {
         let lingering = self.owners.drain().filter_map(|(_, owner)| match owner {
@@ -273,10 +285,7 @@ impl Driver for Lane {
     }
 
     fn unlisten(&mut self, listener: ListenerKey) {
-        // The kernel would reject its unread requests as if the consumer had, so they are read first.
-        while let Ok(Some(event)) = self.channel.next_event() {
-            self.tools.mailbox.send(Mail::Deferred(event));
-        }
+        self.defer_events();
         self.owners
             .retain(|_, owner| !matches!(owner, Owner::Listener { key, .. } if *key == listener));
     }
@@ -298,6 +307,12 @@ impl Driver for Lane {
         }
         if peer.ip().is_unspecified() || peer.ip().is_multicast() {
             return invalid("it names no single host");
+        }
+        if self.tools.abandoned >= MOST_ABANDONED {
+            return Err(trouble(format!(
+                "the kernel is still trying {MOST_ABANDONED} connects that were given up: \
+                 wait for them to fail, and use a longer connect timeout"
+            )));
         }
         let tag = Tag::fresh();
         self.add(key, Link::new(device.bind(&self.channel, tag, 0)?, (key, tag), peer));
@@ -373,6 +388,12 @@ impl Driver for Lane {
 impl Drop for Lane {
     fn drop(&mut self) {
         self.tools.device.lanes().remove(self.index);
+        self.defer_events();
+        for mail in self.mail.try_iter() {
+            if let Mail::Deferred(cm::Event { request: Some(id), .. }) = mail {
+                _ = id.refuse();
+            }
+        }
         self.release_all();
     }
 }

@@ -139,6 +139,7 @@ impl Link {
         }
         if self.is_stuck(&tools.device) {
             self.set_timer(tools, None);
+            tools.abandoned += 1;
             return true;
         }
         let unanswered = self.phase == Phase::Disconnecting && !tools.device.is_iwarp;
@@ -154,6 +155,7 @@ impl Link {
 
     pub(crate) fn destroy(mut self, tools: &mut Tools) {
         self.set_timer(tools, None);
+        tools.abandoned -= usize::from(self.is_stuck(&tools.device));
         drop(self.id);
         self.pair.into_iter().for_each(|pair| tools.queues.release(pair.booking));
     }

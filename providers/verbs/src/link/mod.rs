@@ -34,6 +34,8 @@ pub(crate) struct Tools {
     pub(crate) timers: BTreeSet<(Instant, Tag)>,
     /// The connections that use a shared receive queue, by the number of their queue pair.
     pub(crate) sharers: foldhash::HashMap<u32, ConnectionKey>,
+    /// How many lingering links are [stuck](Link::is_stuck).
+    pub(crate) abandoned: usize,
     pub(crate) mailbox: Mailbox,
     pub(crate) resolver: Option<Arc<dyn Resolver>>,
     pub(crate) device: Arc<Device>,

@@ -24,6 +24,12 @@ fn unreachable(action: &'static str) -> impl FnOnce(io::Error) -> End {
     move |error| End::Unreachable(Error::os(action, error))
 }
 
+/// The peer's numbers of reads, cut to this endpoint's depth.
+fn within_depth(most: cm::Reads, connection: &Connection<'_>) -> cm::Reads {
+    let depth = connection.settings().read_depth as u8;
+    cm::Reads { inbound: depth.min(most.inbound), outbound: depth.min(most.outbound) }
+}
+
 impl Link {
     pub(crate) fn connect(
         &mut self,
@@ -72,14 +78,10 @@ impl Link {
             tools.sharers.insert(pair.number, self.key);
         }
         pair.initialise(&self.id).map_err(broken("set up the queue pair"))?;
-        let depth = connection.settings().read_depth as u8;
         let offer = cm::Offer {
             qp_number: pair.number,
             shares_receives: pair.shares_receives,
-            reads: cm::Reads {
-                inbound: depth.min(most.inbound),
-                outbound: depth.min(most.outbound),
-            },
+            reads: within_depth(most, connection),
             private_data: mem::take(&mut self.private_data),
         };
         self.post(tools, connection).map(|()| offer)
@@ -108,7 +110,7 @@ impl Link {
             Reaction::FindRoute => return self.find_route(tools, connection),
             Reaction::Dial => return self.dial(tools, connection),
             Reaction::Confirm => {
-                self.start(notice.reads)?;
+                self.start(within_depth(notice.reads, connection))?;
                 self.id.confirm().map_err(broken("complete the handshake"))?;
                 return self.establish(tools, connection, &notice.private_data);
             }

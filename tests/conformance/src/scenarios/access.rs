@@ -1,6 +1,6 @@
 //! One-sided operations that are not allowed. Each scenario tries every kind that is declared.
 
-use dapl_evd::{Access, AsyncKind, Capabilities, Change, Fault, RemoteRegion, Status};
+use dapl_evd::{Access, AsyncKind, Capabilities, Change, Fault, Flags, RemoteRegion, Status};
 
 use super::{GONE, declared_access, declares, large, scenarios, target::Target};
 use crate::{
@@ -55,7 +55,10 @@ fn trespass_on(
     on: RemoteRegion,
 ) -> Checked {
     let behind = rig.post(server, Op::receive(8))?;
-    let (posts, _) = rig.post_batch(client, vec![operation(right, on), Op::send(8)])?;
+    // Only a fence keeps a send behind a read: siw checks the key when it comes to answer.
+    let fence = if right == Access::REMOTE_READ { Flags::FENCE } else { Flags::empty() };
+    let (posts, _) =
+        rig.post_batch(client, vec![operation(right, on), Op::send(8).flags(fence)])?;
     rig.all_flush([behind])?;
     let endings = [rig.ends_in(client, GONE)?, rig.ends_in(server, GONE)?];
 
@@ -73,7 +76,12 @@ fn trespass_on(
     let told = endings.iter().any(|ending| {
         ending.change == Change::Broken || ending.notices.contains(&AsyncKind::AccessViolation)
     });
-    ensure!(told, "after a forbidden {right:?}, both sides saw only an orderly disconnect");
+    // The kernel's iWARP closes on a write with an unknown key, and tells neither program why.
+    let may_be_silent = !answered && declares(rig, Capabilities::PINS_MEMORY);
+    ensure!(
+        told || may_be_silent,
+        "after a forbidden {right:?}, both sides saw only an orderly disconnect"
+    );
     Ok(())
 }
 

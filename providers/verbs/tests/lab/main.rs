@@ -1,0 +1,7 @@
+//! Tests on the kernel's software devices. `tests/lab/verbs` runs them, one to a process.
+
+mod devices;
+mod peers;
+mod resources;
+mod rig;
+mod routes;

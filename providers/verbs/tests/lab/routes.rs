@@ -1,0 +1,78 @@
+//! A resolver in the connect path. RoCE takes a PathRecord as InfiniBand does.
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex, mpsc},
+};
+
+use dapl_ats::{Error, Gid, Lookup, Path, Reply, Resolver, Route};
+use dapl_evd::Progress;
+use dapl_verbs::Verbs;
+
+use crate::rig::{Host, PATIENCE, SHORT, says};
+
+/// Leaves each answer to the test.
+#[derive(Debug)]
+struct Puppet {
+    questions: mpsc::Sender<Reply<Route>>,
+    forgotten: Mutex<Vec<IpAddr>>,
+}
+
+impl Resolver for Puppet {
+    fn resolve(&self, _: IpAddr) -> Lookup<Route> {
+        let (reply, lookup) = Lookup::pending();
+        self.questions.send(reply).unwrap();
+        lookup
+    }
+
+    fn invalidate(&self, address: IpAddr) {
+        self.forgotten.lock().unwrap().push(address);
+    }
+}
+
+fn route(from: Gid, to: Gid) -> Route {
+    let mut record = [0; 64];
+    record[8..24].copy_from_slice(&to.octets());
+    record[24..40].copy_from_slice(&from.octets());
+    // Hop limit, class, reversible, P_Key, service level, and exact MTU, rate and lifetime.
+    record[47..57].copy_from_slice(&[64, 0, 0x81, 0xff, 0xff, 0, 0, 0x83, 0x83, 0x92]);
+    Route::new(to).with_path(Path::from_record(record))
+}
+
+#[test]
+#[ignore = "needs rdma-vm"]
+fn a_resolver_gives_the_path_without_blocking() {
+    let (questions, asked) = mpsc::channel();
+    let puppet = Arc::new(Puppet { questions, forgotten: Mutex::default() });
+    let verbs = Verbs::open("lab0").unwrap().resolver(puppet.clone());
+    let mut host = Host::over(verbs, Progress::Automatic, 64);
+    let (address, port) = (host.adapter.info().address, host.listener.qualifier());
+    let (own, question) = (Gid::roce(address.ip()), || asked.recv_timeout(PATIENCE).unwrap());
+
+    host.dial(port);
+    question().send(Err(Error::UnknownAddress(address.ip())));
+    says(host.ending(), "unreachable: cannot resolve the address: no port is known");
+
+    host.endpoint(SHORT).connect(address, port, &[]).unwrap();
+    says(host.ending(), "no answer");
+    asked.try_iter().for_each(|late| late.send(Ok(Route::new(own))));
+    assert!(puppet.forgotten.lock().unwrap().is_empty());
+
+    // The listener is there, so only the path can be why nobody answers.
+    host.endpoint(10 * SHORT).connect(address, port, &[]).unwrap();
+    question().send(Ok(route(own, Gid::roce([198, 18, 0, 77].into()))));
+    says(host.ending(), "no answer");
+    assert!(host.requests.is_empty());
+    assert_eq!(*puppet.forgotten.lock().unwrap(), [address.ip()]);
+
+    // One look-up stays open while other connections are made and used.
+    host.dial(port);
+    let _open = question();
+    for (made, answer) in [(1, route(own, own)), (2, Route::new(own))] {
+        let client = host.dial(port);
+        question().send(Ok(answer));
+        host.request().accept(host.endpoint(PATIENCE), &[]).unwrap();
+        host.send(client);
+        host.until(|host| host.successes == 2 * made);
+    }
+}
