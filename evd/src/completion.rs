@@ -112,7 +112,6 @@ pub enum Outcome {
 /// What a post asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-
 pub enum OperationKind {
     /// Send a message.
     Send,
