@@ -38,7 +38,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         thread::sleep(WATCH);
         let after = switches();
         evd.abort();
-        println!("{name}: {} wake-ups in {WATCH:?} with {CONNECTIONS} idle connections", after? - before?);
+        println!(
+            "{name}: {} wake-ups in {WATCH:?} with {CONNECTIONS} idle connections",
+            after? - before?
+        );
         Ok(())
     })
 }
