@@ -133,7 +133,7 @@ impl Context {
             let code = raw.event_type;
             let among = |types: &[EventType]| types.iter().any(|&it| it as u32 == code);
             let context = among(&OF_QUEUE_PAIRS).then(|| (*raw.element.qp).qp_context);
-            let port = among(&OF_PORTS).then(|| raw.element.port_num as u8);
+            let port = among(&OF_PORTS).then_some(raw.element.port_num as u8);
             sys::ibv_ack_async_event((&raw mut raw).cast());
             Ok(Some(AsyncEvent { code, tag: context.and_then(Tag::from_context), port }))
         }
