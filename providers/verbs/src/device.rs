@@ -33,6 +33,7 @@ pub(crate) struct Device {
     port: u8,
     lanes: Mutex<Slab<Mailbox>>,
     failure: OnceLock<Error>,
+    _ballast: Option<ffi::Ballast>,
 }
 
 /// News for a lane that its descriptor does not show.
@@ -77,8 +78,10 @@ impl Device {
         let mut info = Info::new(format!("verbs:{}", choice.name), choice.address);
         (info.limits, info.capabilities) = (limits(&attributes), capabilities(&attributes));
         let Attributes { is_iwarp, completions, .. } = attributes;
+        let ballast = attributes.is_siw.then(|| ffi::Ballast::new(&context));
+        let _ballast = ballast.transpose().map_err(explain)?;
         let (lanes, failure) = Default::default();
-        Ok(Self { context, info, is_iwarp, completions, port, lanes, failure })
+        Ok(Self { context, info, is_iwarp, completions, port, lanes, failure, _ballast })
     }
 
     /// An id at the adapter's address. The kernel looks the address up anew each time.

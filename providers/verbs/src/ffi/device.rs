@@ -15,6 +15,8 @@ use rdma_sys as sys;
 
 use super::{EventType, Handle, Segment, Tag, check, cm, got, never_block};
 
+const SIW_VENDOR: u32 = 0x62_6d74;
+
 /// A context of our own. The one that librdmacm opens is shared by the whole process, async events
 /// included, and is never closed.
 pub(crate) struct Context(pub(super) Handle<sys::ibv_context>);
@@ -23,6 +25,7 @@ pub(crate) struct Context(pub(super) Handle<sys::ibv_context>);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Attributes {
     pub(crate) is_iwarp: bool,
+    pub(crate) is_siw: bool,
     pub(crate) has_atomics: bool,
     pub(crate) message_size: usize,
     pub(crate) queue_depth: usize,
@@ -90,6 +93,7 @@ impl Context {
         let count = |value: c_int| usize::try_from(value).unwrap_or(0);
         Ok(Attributes {
             is_iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+            is_siw: device.vendor_id == SIW_VENDOR,
             has_atomics: device.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             message_size: port.max_msg_sz as usize,
             queue_depth: count(device.max_qp_wr),

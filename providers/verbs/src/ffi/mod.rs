@@ -31,7 +31,7 @@ pub(crate) use rdma_sys::{
 
 pub(crate) use self::{
     device::{Attributes, Context, Mr, Pd, Words},
-    queues::{Bell, Cq, Qp, Shape, Srq},
+    queues::{Ballast, Bell, Cq, Qp, Shape, Srq},
     work::{Chain, Completion, Completions, Segment},
 };
 

@@ -92,6 +92,29 @@ impl Cq {
     }
 }
 
+/// A completion queue that is never used, and only takes up the first MiB of a context's mappings.
+///
+/// libsiw takes the offset 0x90000 for a mark of failure. Once the kernel hands that one out, at
+/// about 60 small queue pairs, no queue can be created.
+pub(crate) struct Ballast {
+    _handle: Handle<sys::ibv_cq>,
+    _context: Arc<Context>,
+}
+
+impl Ballast {
+    const ENTRIES: c_int = 1 << 15;
+
+    pub(crate) fn new(context: &Arc<Context>) -> io::Result<Self> {
+        let (device, unused) = (context.0.get(), ptr::null_mut());
+        // SAFETY: the context outlives the queue.
+        let _handle = unsafe {
+            let queue = sys::ibv_create_cq(device, Self::ENTRIES, unused, ptr::null_mut(), 0);
+            Handle::new(queue, |it| sys::ibv_destroy_cq(it))?
+        };
+        Ok(Self { _handle, _context: context.clone() })
+    }
+}
+
 /// A shared receive queue.
 pub(crate) struct Srq {
     handle: Handle<sys::ibv_srq>,
