@@ -21,6 +21,9 @@ use crate::{
     },
 };
 
+/// Few enough that a spinning waiter still notices another thread's event within a microsecond or two.
+const SPIN_POLLS: u32 = if cfg!(loom) { 1 } else { 6 };
+
 /// How firmly a consumer drives a lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Grip {
@@ -28,6 +31,9 @@ pub(crate) enum Grip {
     Hold,
     /// It will sleep somewhere else, so the helper keeps watching.
     Touch,
+    /// As `Hold`, and it has nothing else to do, so the lane is polled a few times in a row. That
+    /// keeps the locks out of most of the time between an arrival and the poll that finds it.
+    Spin,
 }
 
 pub(crate) struct LaneCore {
@@ -155,12 +161,18 @@ impl LaneCore {
     #[inline]
     fn poll<'a>(&'a self, mut guard: MutexGuard<'a, State>, grip: Grip) -> bool {
         let state = &mut *guard;
-        if grip == Grip::Hold {
+        if grip != Grip::Touch {
             state.watch.note_driver();
             self.lease.iter().for_each(Lease::renew);
         }
         self.signals.work.clear();
         let mut active = state.driver.poll(&mut state.context);
+        for _ in 1..if grip == Grip::Spin { SPIN_POLLS } else { 1 } {
+            if active || self.wanted.load(Relaxed) > 0 {
+                break;
+            }
+            active = state.driver.poll(&mut state.context);
+        }
         state.context.settle(&mut *state.driver);
         if state.context.has_upcalls() && !in_upcall() {
             active = true;

@@ -164,8 +164,10 @@ impl<F: Feed + ?Sized> Waiter<'_, F> {
     /// Returns whether there was traffic that is worth spinning for.
     #[inline]
     fn drive(&self) -> bool {
+        let grip =
+            if self.lanes.len() == 1 && self.parker.is_none() { Grip::Spin } else { Grip::Hold };
         let minded = self.lanes.iter().filter(|lane| self.minds(lane));
-        minded.fold(false, |active, lane| active | lane.try_drive(Grip::Hold)) && !self.disturbed
+        minded.fold(false, |active, lane| active | lane.try_drive(grip)) && !self.disturbed
     }
 
     fn subscribe(&mut self) -> Arc<Parker> {
