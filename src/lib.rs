@@ -60,6 +60,7 @@ mod manual {
         Readme: "../README.md",
         Consuming: "../docs/consuming.md",
         Events: "../docs/events.md",
+        Iwarp: "../docs/iwarp.md",
         Memory: "../docs/memory.md",
     }
 }
