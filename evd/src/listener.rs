@@ -216,6 +216,12 @@ impl Incoming {
         })
     }
 
+    /// Turns it away as a full backlog would: the peer sees it refused, not rejected.
+    pub fn refuse(self) {
+        let request = self.0.answer.lock().take();
+        drop(request);
+    }
+
     /// Rejects it, telling the peer why.
     ///
     /// # Errors

@@ -34,9 +34,11 @@ struct Forward;
 
 impl Handler for Forward {
     fn incoming(&self, incoming: Incoming) {
-        if let Ok(point) = ServicePoint::get(Handle::from_token(incoming.token())) {
-            point.offer(&mut Some(incoming));
-        }
+        let point = ServicePoint::get(Handle::from_token(incoming.token()));
+        let mut incoming = Some(incoming);
+        point.iter().for_each(|point| point.offer(&mut incoming));
+        // Nobody has seen it, so the peer must not hear that it was rejected.
+        incoming.into_iter().for_each(Incoming::refuse);
     }
 
     fn connection(&self, event: ConnectionEvent) {

@@ -71,6 +71,19 @@ TEST(a_freed_region_is_out_of_a_peers_reach) {
     read_is_denied(REMOTE(64, 8, region.remote));
 }
 
+TEST(a_message_does_not_land_in_a_freed_region) {
+    Region region = new_region(pz, LOCAL);
+    join(client, server);
+    strcpy(memory, "message");
+    strcpy(memory + 64, "kept");
+    OK(dat_ep_post_recv(server.ep, 1, SEGMENT(64, 8, region.local), COOKIE(1), 0));
+    OK(dat_lmr_free(region.lmr));
+    OK(dat_ep_post_send(client.ep, 1, SEGMENT(0, 8, whole.local), COOKIE(2), 0));
+    DONE(server.evd, 1, ERR_LOCAL_PROTECTION);
+    CHANGE(server.evd, BROKEN);
+    OK(strcmp(memory + 64, "kept"));
+}
+
 TEST(each_bind_gives_a_key_and_kills_the_last) {
     DAT_RMR_HANDLE rmr;
     DAT_RMR_CONTEXT first, second;

@@ -178,7 +178,20 @@ impl Sequencer {
 
     #[inline]
     pub(crate) fn take(&mut self, side: Side) -> Option<(Ticket, &Work)> {
-        self.hands_out(side).then(|| self.queues[side as usize].take())?
+        if self.peek(side)?.is_revoked() {
+            self.fail_revoked(side);
+            return None;
+        }
+        self.queues[side as usize].take()
+    }
+
+    /// Fails the next post as a device would, since a software provider does not check local keys.
+    #[cold]
+    fn fail_revoked(&mut self, side: Side) {
+        if let Some((ticket, _)) = self.queues[side as usize].take() {
+            self.complete(side, ticket, Verdict::Failed(Fault::LocalProtection, 0));
+            self.wants_abort = true;
+        }
     }
 
     /// Takes a receive that a device has used already, even if the connection is stopping.
@@ -266,7 +279,7 @@ impl Sequencer {
         std::mem::take(&mut self.wants_doorbell) && self.peek(Side::Requests).is_some()
     }
 
-    /// Whether the provider broke its contract, and must be told to drain.
+    /// Whether the library has ended the connection, and the provider must be told to drain.
     #[inline]
     pub(crate) fn take_wants_abort(&mut self) -> bool {
         std::mem::take(&mut self.wants_abort) && self.is_driven()

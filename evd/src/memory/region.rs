@@ -149,6 +149,13 @@ impl Region {
         })
     }
 
+    /// Deregisters the memory although [raw buffers](Self::raw_buffer) of it may be posted. Those
+    /// that no transfer has begun to use then fail with
+    /// [`LocalProtection`](crate::Fault::LocalProtection) when their turn comes.
+    pub fn revoke(&self) {
+        self.view.revoke();
+    }
+
     fn into_registered(self) -> Result<Registered, Refused<Self>> {
         let error = Error::InvalidArgument("raw buffers of this region are still alive");
         self.view.into_registered().map_err(|view| Refused::new(error, Self { view }))

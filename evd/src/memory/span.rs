@@ -16,7 +16,7 @@ use std::{
     sync::{
         Arc, Weak,
         atomic::{
-            AtomicUsize,
+            AtomicBool, AtomicUsize,
             Ordering::{Acquire, Relaxed, Release},
             fence,
         },
@@ -26,7 +26,10 @@ use std::{
 use crossbeam::queue::ArrayQueue;
 
 use super::{Zone, ZoneId, owner::Owner};
-use crate::{provider::Registration, sync::Notify};
+use crate::{
+    provider::Registration,
+    sync::{Mutex, Notify},
+};
 
 /// The most bytes that a span holds, and so a [`Buffer`](crate::Buffer).
 pub(super) const MAX_SPAN: usize = u32::MAX as usize - 1;
@@ -34,7 +37,8 @@ pub(super) const MAX_SPAN: usize = u32::MAX as usize - 1;
 /// Registered memory with whatever keeps it mapped.
 pub(super) struct Registered {
     // Fields drop in order: the device lets go before the owner frees.
-    registration: Box<dyn Registration>,
+    /// `None` once it is revoked.
+    registration: Mutex<Option<Box<dyn Registration>>>,
     owner: Owner,
     zone: Zone,
     start: NonNull<u8>,
@@ -56,7 +60,7 @@ impl Registered {
         zone: Zone,
         (start, len): (NonNull<u8>, usize),
     ) -> Self {
-        Self { registration, owner, zone, start, len }
+        Self { registration: Mutex::new(Some(registration)), owner, zone, start, len }
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {
@@ -68,7 +72,11 @@ impl Registered {
     }
 
     pub(super) fn remote_key(&self) -> u32 {
-        self.registration.remote_key()
+        self.key(|it| it.remote_key()).unwrap_or(0)
+    }
+
+    fn key(&self, which: fn(&dyn Registration) -> u32) -> Option<u32> {
+        self.registration.lock().as_deref().map(which)
     }
 
     /// Deregisters the memory, and only then gives up its owner, if that is an `M`.
@@ -97,6 +105,7 @@ struct Chunk {
     // Copies, so that a post reads one cache line.
     zone: ZoneId,
     local_key: u32,
+    revoked: AtomicBool,
     index: u32,
 }
 
@@ -106,9 +115,15 @@ impl Store {
         let free = ArrayQueue::new(count as usize);
         (0..count).for_each(|index| _ = free.push(index));
         Arc::new_cyclic(|store| {
-            let (zone, local_key) = (memory.zone.id(), memory.registration.local_key());
-            let chunk =
-                |index| Chunk { holds: 0.into(), store: store.clone(), zone, local_key, index };
+            let (zone, local_key) = (memory.zone.id(), memory.key(|it| it.local_key()));
+            let chunk = |index| Chunk {
+                holds: 0.into(),
+                store: store.clone(),
+                zone,
+                local_key: local_key.unwrap_or(0),
+                revoked: local_key.is_none().into(),
+                index,
+            };
             let chunks = (0..count).map(chunk).collect();
             Self { memory, chunks, stride, free, returned: Notify::default() }
         })
@@ -252,6 +267,15 @@ impl View {
         self
     }
 
+    /// Ends the registration of the whole store, whoever still holds parts of it.
+    pub(super) fn revoke(&self) {
+        if let Some(store) = self.hold.chunk().store.upgrade() {
+            store.chunks.iter().for_each(|chunk| chunk.revoked.store(true, Release));
+            let registration = store.memory.registration.lock().take();
+            drop(registration);
+        }
+    }
+
     /// The registration, if this view is all that refers to it.
     pub(super) fn into_registered(self) -> Result<Registered, Self> {
         let chunk = self.hold.chunk();
@@ -327,6 +351,11 @@ impl Span {
     #[inline]
     pub(crate) fn zone(&self) -> ZoneId {
         self.hold.chunk().zone
+    }
+
+    #[inline]
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.hold.chunk().revoked.load(Acquire)
     }
 
     #[inline]

@@ -90,6 +90,11 @@ impl Work {
         self.report.map(Report::status)
     }
 
+    #[inline(always)]
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.post.buffers.spans().iter().any(|span| span.is_revoked())
+    }
+
     /// Takes finished work out, and leaves the slot vacant.
     #[inline(always)]
     pub(crate) fn vacate(&mut self) -> Done {

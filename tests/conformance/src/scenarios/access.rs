@@ -76,8 +76,8 @@ fn trespass_on(
     let told = endings.iter().any(|ending| {
         ending.change == Change::Broken || ending.notices.contains(&AsyncKind::AccessViolation)
     });
-    // The kernel's iWARP closes on a write with an unknown key, and tells neither program why.
-    let may_be_silent = !answered && declares(rig, Capabilities::PINS_MEMORY);
+
+    let may_be_silent = !answered && declares(rig, Capabilities::HIDES_REFUSED_WRITES);
     ensure!(
         told || may_be_silent,
         "after a forbidden {right:?}, both sides saw only an orderly disconnect"
