@@ -35,6 +35,7 @@ fn latency_has_percentiles() {
     let found = ranks.map(|rank| number(&result["percentiles"][rank]));
     assert!(found[0] > 0.0 && found.is_sorted(), "{result}");
     assert!(text(&mut dapl("perf latency --count 1")).contains("p99"));
+    assert_eq!(json("perf latency --poll --count 3")["count"], 3);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! One connection with an EVD of its own, where anything but success is an error with a cause.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use dapl::{
@@ -13,9 +13,13 @@ use crate::args::Target;
 /// timeouts, whose errors say more.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
+const POLLS_PER_CLOCK_READ: u32 = 1 << 16;
+
 pub(crate) struct Link {
     pub(crate) endpoint: Endpoint,
     pub(crate) evd: Evd,
+    /// [`next`](Self::next) polls and never sleeps.
+    pub(crate) polls: bool,
 }
 
 impl Link {
@@ -53,11 +57,25 @@ impl Link {
     #[inline(always)]
     pub(crate) fn next(&self) -> Result<Completion> {
         loop {
-            let event = self.evd.wait(Some(PATIENCE)).map_err(|error| self.explain(error))?;
+            let event = if self.polls { self.poll() } else { self.evd.wait(Some(PATIENCE)) };
+            let event = event.map_err(|error| self.explain(error))?;
             if let Some(completion) = success(event)? {
                 return Ok(completion);
             }
         }
+    }
+
+    fn poll(&self) -> dapl::Result<Event> {
+        let mut since = None;
+        while since.is_none_or(|since: Instant| since.elapsed() < PATIENCE) {
+            for _ in 0..POLLS_PER_CLOCK_READ {
+                if let Some(event) = self.evd.dequeue()? {
+                    return Ok(event);
+                }
+            }
+            since.get_or_insert_with(Instant::now);
+        }
+        Err(Error::TimedOut)
     }
 
     /// Appends at least one event to `events`, for [`success`] to sort.

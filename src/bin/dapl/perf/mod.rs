@@ -66,6 +66,9 @@ pub(crate) struct Args {
     /// Buffers that the receiver posts [default: the window; from 256K, one if the adapter allows]
     #[arg(long, value_name = "N", value_parser = args::count)]
     buffers: Option<u64>,
+    /// For latency: both sides poll and never sleep, as perftest's programs do
+    #[arg(long)]
+    poll: bool,
 }
 
 struct Measured {
@@ -89,7 +92,9 @@ fn measure(args: &Args, adapter: &Adapter, target: Target, out: Output) -> Resul
         "--batch, --window and --buffers are for rate and bandwidth: latency sends one at a time"
     );
     ensure!(!args.seconds.is_zero(), "--seconds must be above zero");
-    let plan = Plan::new(test, args.size, window, buffers, adapter.info())?;
+    ensure!(test == Test::Latency || !args.poll, "--poll is for latency");
+    let plan =
+        Plan { polls: args.poll, ..Plan::new(test, args.size, window, buffers, adapter.info())? };
     let largest = stream::largest_batch(&plan);
     let batch = batch.unwrap_or((BATCH.1 / plan.size.max(1)).clamp(1, BATCH.0).min(largest));
     ensure!(batch <= largest, "--batch {batch} is more than half of --window {}", plan.window);
@@ -99,7 +104,7 @@ fn measure(args: &Args, adapter: &Adapter, target: Target, out: Output) -> Resul
         Test::Latency => (plan.buffers, plan.size),
         Test::Rate | Test::Bandwidth => (TALLIES_IN_FLIGHT, TALLY_SIZE),
     };
-    let link = prepare(adapter, adapter.lane(), plan.window, answers)?;
+    let link = prepare(adapter, adapter.lane(), plan.window, answers, plan.polls)?;
     let message = source(adapter, plan.size)?;
     let mark = source(adapter, usize::from(plan.size == 0))?;
     link.connect(target, &plan.encode())?;
@@ -119,7 +124,7 @@ fn serve(server: &Server) -> Result<()> {
         let (client, adapter) = (incoming.peer().0, &server.adapter);
         let prepared = Plan::decode(incoming.private_data(), adapter.info()).and_then(|plan| {
             let receives = (plan.buffers, plan.size);
-            Ok((plan, prepare(adapter, &server.lane, TALLIES_IN_FLIGHT, receives)?))
+            Ok((plan, prepare(adapter, &server.lane, TALLIES_IN_FLIGHT, receives, plan.polls)?))
         });
         match prepared {
             Err(why) => server.reject(incoming, &why),
@@ -153,6 +158,7 @@ fn prepare(
     lane: &Lane,
     window: usize,
     (count, size): (usize, usize),
+    polls: bool,
 ) -> Result<Link> {
     let evd = Evd::new(count + 2);
     let requests = window.max(TALLIES_IN_FLIGHT).min(adapter.info().limits.queue_depth);
@@ -161,7 +167,7 @@ fn prepare(
     for _ in 0..count {
         endpoint.recv(pool.get()?)?;
     }
-    Ok(Link { endpoint, evd })
+    Ok(Link { endpoint, evd, polls })
 }
 
 /// The bytes that every send of a test shares.
@@ -182,7 +188,7 @@ fn quiet_send(message: impl Into<Buffers>) -> Post {
 }
 
 fn report(adapter: &str, plan: &Plan, batch: usize, found: &Measured, out: Output) -> Result<()> {
-    let &Plan { test, size, window, buffers } = plan;
+    let &Plan { test, size, window, buffers, .. } = plan;
     let (count, seconds) = (found.count, found.elapsed.as_secs_f64());
     let rate = count as f64 / seconds;
     let (value, unit) = match test {

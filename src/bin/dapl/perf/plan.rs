@@ -33,6 +33,8 @@ pub(super) struct Plan {
     pub(super) window: usize,
     /// Receives that the server keeps posted.
     pub(super) buffers: usize,
+    /// Both sides poll, and never sleep.
+    pub(super) polls: bool,
 }
 
 impl Plan {
@@ -47,32 +49,40 @@ impl Plan {
         let size = size.unwrap_or(if test == Test::Bandwidth { 1 << 20 } else { 8 });
         let plan = if test == Test::Latency {
             // The spare receive lets each side answer first, and post again while that travels.
-            Self { test, size, window: 1, buffers: 2 }
+            Self { test, size, window: 1, buffers: 2, polls: false }
         } else {
             let fitting = (IN_FLIGHT / size.max(1)).clamp(2, LARGEST_DEFAULT_WINDOW);
             let window = window.unwrap_or(fitting.min(info.limits.queue_depth));
             let reuses = size >= LARGE && waits_for_receive(info);
-            Self { test, size, window, buffers: buffers.unwrap_or(if reuses { 1 } else { window }) }
+            let buffers = buffers.unwrap_or(if reuses { 1 } else { window });
+            Self { test, size, window, buffers, polls: false }
         };
         plan.check(info)
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let fields = [self.test as usize, self.size, self.window, self.buffers];
+        let fields = [self.test as usize, self.size, self.window, self.buffers, self.polls.into()];
         [GREETING, fields.map(|field| (field as u32).to_be_bytes()).as_flattened()].concat()
     }
 
     pub(super) fn decode(private_data: &[u8], info: &Info) -> Result<Self> {
         let plan = private_data.strip_prefix(GREETING).and_then(|fields| {
             let fields = fields.as_chunks().0.first_chunk()?;
-            let [test, size, window, buffers] = fields.map(|it| u32::from_be_bytes(it) as usize);
-            Some(Self { test: *Test::value_variants().get(test)?, size, window, buffers })
+            let [test, size, window, buffers, polls] =
+                fields.map(|it| u32::from_be_bytes(it) as usize);
+            Some(Self {
+                test: *Test::value_variants().get(test)?,
+                size,
+                window,
+                buffers,
+                polls: polls != 0,
+            })
         });
         plan.context("this listener serves `dapl perf`")?.check(info)
     }
 
     fn check(self, info: &Info) -> Result<Self> {
-        let Self { test, size, window, buffers } = self;
+        let Self { test, size, window, buffers, .. } = self;
         let (longest, deepest) = (info.limits.message_size, info.limits.queue_depth);
         ensure!(size <= longest, "--size {size} is above the adapter's limit of {longest}");
         ensure!(size > 0 || test != Test::Bandwidth, "bandwidth needs a --size of 1 or more");
@@ -123,7 +133,7 @@ mod tests {
 
     #[test]
     fn a_client_cannot_ask_for_memory_without_bound() {
-        let greedy = Plan { test: Test::Rate, size: 1 << 30, window: 3, buffers: 3 };
+        let greedy = Plan { test: Test::Rate, size: 1 << 30, window: 3, buffers: 3, polls: false };
         let error = Plan::decode(&greedy.encode(), &strict()).unwrap_err();
         assert!(error.to_string().contains("listener's limit"), "{error}");
     }
