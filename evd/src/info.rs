@@ -92,8 +92,8 @@ bitflags::bitflags! {
         const PINS_MEMORY = 1 << 8;
         /// A message that finds no receive waits for one, at least for a while.
         const WAITS_FOR_RECEIVE = 1 << 9;
-        /// A write that the peer forbids may end the connection with neither side told why.
-        const HIDES_REFUSED_WRITES = 1 << 10;
+        /// An access that the peer forbids may end the connection with neither side told why.
+        const HIDES_TRESPASSES = 1 << 10;
     }
 }
 

@@ -179,8 +179,9 @@ fn capabilities(device: &Attributes) -> Capabilities {
     all.set(C::SHARED_QUEUES, device.shared.is_some());
     let infiniband = C::IMMEDIATE | C::DELIVERY | C::PADS_PRIVATE_DATA | C::WAITS_FOR_RECEIVE;
     all.set(infiniband, !device.is_iwarp);
-    // Soft-iWARP closes on a write with an unknown key, and raises no event.
-    all.set(C::HIDES_REFUSED_WRITES, device.is_iwarp);
+    // Soft-iWARP raises no event for a write with an unknown key. For a forbidden read it raises one
+    // only after it has closed the connection, when the queue pair may be gone.
+    all.set(C::HIDES_TRESPASSES, device.is_iwarp);
     all
 }
 

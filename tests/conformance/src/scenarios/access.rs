@@ -77,7 +77,7 @@ fn trespass_on(
         ending.change == Change::Broken || ending.notices.contains(&AsyncKind::AccessViolation)
     });
 
-    let may_be_silent = !answered && declares(rig, Capabilities::HIDES_REFUSED_WRITES);
+    let may_be_silent = declares(rig, Capabilities::HIDES_TRESPASSES);
     ensure!(
         told || may_be_silent,
         "after a forbidden {right:?}, both sides saw only an orderly disconnect"
