@@ -192,9 +192,13 @@ impl Record {
 
         if let Due::Completion(side) = due {
             while let Some(volume) = self.sequencer.peek_completion(side) {
-                match (volume, self.sequencer.pop_completion(side)) {
-                    (Volume::Suppressed, done) => suppress(done, port.source(), after),
-                    (_, done) => run.push_back(Body::Completion(done)),
+                if volume == Volume::Suppressed {
+                    suppress(self.sequencer.pop_completion(side), port.source(), after);
+                } else {
+                    // Made once there is room for it, so that it is written in place.
+                    run.resize_with(run.len() + 1, || {
+                        Body::Completion(self.sequencer.pop_completion(side))
+                    });
                 }
             }
         } else if self.sequencer.due() == Some(due) {

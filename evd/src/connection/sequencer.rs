@@ -176,7 +176,7 @@ impl Sequencer {
         self.queues[side as usize].peek().filter(|_| self.hands_out(side))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, side: Side) -> Option<(Ticket, &Work)> {
         if self.peek(side)?.is_revoked() {
             self.fail_revoked(side);

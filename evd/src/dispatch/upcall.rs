@@ -7,6 +7,7 @@
 use std::{
     cell::Cell,
     collections::VecDeque,
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, PoisonError},
 };
@@ -14,6 +15,7 @@ use std::{
 use super::{Body, Port, Queue};
 use crate::{
     AsyncEvent, Change, Completion, ConnectionEvent, Error, Event, Incoming, Result,
+    completion::Done,
     progress::{Aftermath, Deferred, LaneCore, Parker},
     sync::{
         RwLock,
@@ -179,16 +181,19 @@ impl Gate {
         let closed = CLOSED_LANES.try_with(Cell::take).unwrap_or_default();
         closed.iter().for_each(|lane| lane.finish_upcalls());
     }
-    #[inline]
     fn call(&self, handler: &dyn Handler, event: Event) {
-        let outcome = catch_unwind(AssertUnwindSafe(|| match event {
+        self.guard(|| match event {
             Event::Incoming(incoming) => handler.incoming(incoming),
             Event::Connection(event) => handler.connection(event),
             Event::Completion(completion) => handler.completion(completion),
             Event::Async(event) => handler.async_event(event),
             Event::Software(value) => handler.software(value),
-        }));
-        if outcome.is_err() {
+        });
+    }
+
+    #[inline(always)]
+    fn guard(&self, call: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(call)).is_err() {
             self.panics.fetch_add(1, Relaxed);
             tracing::error!("a handler panicked, and its event was dropped");
         }
@@ -211,7 +216,7 @@ impl Queue {
         let (mut handler, policy) = new.unzip();
         let mut slot = self.gate.handler.write().unwrap_or_else(PoisonError::into_inner);
         let switched = self.switch(|_| Ok(policy.map_or(0, |policy| INSTALLED | policy.bits())));
-        std::mem::swap(&mut *slot, &mut handler);
+        mem::swap(&mut *slot, &mut handler);
         drop(slot);
         drop(handler);
         self.gate.release_if_shut();
@@ -302,19 +307,25 @@ impl Port {
                 continue;
             }
             gate.enter(state & SERIAL != 0, |handler| {
-                while gate.state.load(Acquire) == state
-                    && source.follows(route)
-                    && let Some(body) = run.pop_front()
-                {
-                    match &body {
-                        Body::Completion(_) => source.count_bypassed(),
-                        // So that the handler can close its EVD, as a consumer of the queue could.
-                        Body::Connection(notice) if notice.change != Change::Established => {
-                            source.end()
-                        }
-                        _ => {}
+                let origin = source.traits.origin;
+                while gate.state.load(Acquire) == state && source.follows(route) {
+                    if let Some(Body::Completion(done)) = run.front_mut() {
+                        source.count_bypassed();
+                        // Built from where it lies: moving it out first costs as much as a queue.
+                        gate.guard(|| {
+                            let done = Done { buffers: mem::take(&mut done.buffers), ..*done };
+                            handler.completion(Completion { origin, done });
+                        });
+                        // Its buffers have gone, so it owns nothing.
+                        mem::forget(run.pop_front());
+                        continue;
                     }
-                    gate.call(handler, body.into_event(source.traits.origin));
+                    let Some(body) = run.pop_front() else { break };
+                    if matches!(&body, Body::Connection(it) if it.change != Change::Established) {
+                        // So that the handler can close its EVD, as a consumer of the queue could.
+                        source.end();
+                    }
+                    gate.call(handler, body.into_event(origin));
                 }
             });
         }
