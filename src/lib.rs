@@ -58,9 +58,13 @@ mod manual {
     pages! {
         Misuse: "../tests/misuse.md",
         Readme: "../README.md",
+        AddressTranslation: "../docs/address-translation.md",
+        Conformance: "../docs/conformance.md",
         Consuming: "../docs/consuming.md",
         Events: "../docs/events.md",
         Iwarp: "../docs/iwarp.md",
         Memory: "../docs/memory.md",
+        Sim: "../docs/sim.md",
+        WritingAProvider: "../docs/writing-a-provider.md",
     }
 }
