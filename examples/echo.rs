@@ -103,9 +103,9 @@ fn ask(
                 outstanding -= 1;
             }
             Event::Connection(change) => match change.change() {
-                Change::Established => {}
                 Change::Disconnected if outstanding + words.len() == 0 => return Ok(()),
-                _ => return Err(change.to_string().into()),
+                _ if change.is_final() => return Err(change.into()),
+                _ => {}
             },
             _ => continue,
         }

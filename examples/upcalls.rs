@@ -35,7 +35,7 @@ impl Handler for Shouter {
     fn completion(&self, done: Completion) {
         let id = done.endpoint();
         let Outcome::Received(message) = done.outcome() else { return };
-        let (Some(mut text), mut peers) = (message.into_buffer(), self.peers()) else { return };
+        let (Ok(mut text), mut peers) = (message.into_buffer(), self.peers()) else { return };
         text.make_ascii_uppercase();
         // No upcall runs inside a post, so it is safe to post with a lock of our own held.
         let answered = peers.get(&id).map(|peer| -> dapl::Result<()> {

@@ -33,6 +33,7 @@
 //! | Hold memory | [`Pool`], [`Buffer`], [`Frozen`], [`Zone`], [`Exposed`] |
 //! | Consume events | [`Evd`], [`WaitSet`], [`Descriptor`], [`Events`], [`Handler`] |
 //! | Use many cores, or no thread | [`Lane`], [`Progress`] |
+//! | Set the options of tcp or shm | [`iwarp`] |
 //! | Test a program with faults | [`sim`] |
 //! | Turn IP addresses into GIDs | [`ats`] |
 //! | Add a transport | [`provider`] |
@@ -41,7 +42,10 @@ mod adapters;
 
 pub use dapl_ats as ats;
 pub use dapl_evd::*;
+pub use dapl_iwarp as iwarp;
 pub use dapl_sim as sim;
+#[cfg(feature = "verbs")]
+pub use dapl_verbs as verbs;
 
 pub use crate::adapters::{Listing, Options, adapters, open};
 

@@ -74,7 +74,7 @@ pub enum Error {
     NoManager,
     /// The subnet administrator was silent until the deadline.
     #[error("timed out: the subnet administrator did not answer")]
-    Timeout,
+    TimedOut,
     /// The subnet administrator answered with an error.
     #[error("the subnet administrator refused the request: {0}")]
     Refused(Status),
@@ -129,7 +129,7 @@ pub enum Error {
     Chain(Vec<Error>),
     /// A call to the operating system failed.
     #[error("cannot {action}: {message}")]
-    System {
+    Os {
         /// What was being done.
         action: &'static str,
         /// The class of the failure.
@@ -167,7 +167,7 @@ impl Error {
     pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |error| {
             let error = error.into();
-            Self::System { action, kind: error.kind(), message: error.to_string() }
+            Self::Os { action, kind: error.kind(), message: error.to_string() }
         }
     }
 }

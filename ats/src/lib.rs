@@ -61,7 +61,7 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(120);
 ///
 /// # Errors
 ///
-/// [`Error::System`] if a netlink socket or a thread cannot be had.
+/// [`Error::Os`] if a netlink socket or a thread cannot be had.
 pub fn system() -> Result<Cache> {
     let monitor = Monitor::new()?;
     let administrator = Administrator::builder().follow(&monitor).build()?;

@@ -217,7 +217,7 @@ fn completions<const AT_ONCE: usize>(
     setup();
     time(events, || {
         for _ in (0..events).step_by(AT_ONCE) {
-            posts.extend((0..AT_ONCE).map(|_| Post::receive(Buffers::new()).cookie(1)));
+            posts.extend((0..AT_ONCE).map(|_| Post::recv(Buffers::new()).cookie(1)));
             endpoint.post_batch(&mut posts).unwrap();
             bench.wire.arrive(0, AT_ONCE);
             consume(&bench);

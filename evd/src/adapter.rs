@@ -6,7 +6,7 @@ use slab::Slab;
 
 use crate::{
     AsyncKind, EndpointBuilder, Evd, Info, Lane, Listener, ListenerBuilder, Pool, Result,
-    SharedQueue, Stream, Zone,
+    SharedQueueBuilder, Stream, Zone,
     dispatch::Notices,
     error::opaque_debug,
     progress::{Aftermath, Helper, LaneCore, Roster},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Who keeps an adapter's connections moving when no thread is waiting on them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Progress {
     /// One helper thread takes over any lane that no consumer has driven for about a millisecond.
@@ -155,22 +155,9 @@ impl Adapter {
         self.listener(evd).listen(qualifier)
     }
 
-    /// A queue of `depth` receives for endpoints of `zone`. Its own async events go to `evd`, with
-    /// `token`.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Unsupported`](crate::Error::Unsupported),
-    /// [`Error::OutOfRange`](crate::Error::OutOfRange) or
-    /// [`Error::WrongZone`](crate::Error::WrongZone).
-    pub fn shared_queue(
-        &self,
-        zone: &Zone,
-        depth: usize,
-        evd: &Evd,
-        token: u64,
-    ) -> Result<SharedQueue> {
-        SharedQueue::new(&self.lane.0, zone, depth, evd, token)
+    /// Starts to describe a shared receive queue, with its own async events routed to `evd`.
+    pub fn shared_queue<'a>(&'a self, evd: &'a Evd) -> SharedQueueBuilder<'a> {
+        SharedQueueBuilder::new(&self.lane.0, evd)
     }
 
     /// Routes the adapter's own async events, such as a port going down, to `evd` with `token`.

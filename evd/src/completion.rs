@@ -110,7 +110,7 @@ pub enum Outcome {
 }
 
 /// What a post asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum OperationKind {
     /// Send a message.
@@ -139,7 +139,7 @@ impl OperationKind {
 }
 
 /// How a post ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
     /// It was carried out, and its buffers may be reused.
     Success,
@@ -150,7 +150,7 @@ pub enum Status {
 }
 
 /// Why a transfer failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fault {
     /// The message is larger than the receive that it met.
@@ -172,6 +172,8 @@ pub enum Fault {
     /// Something that only [`Completion::vendor_code`] identifies.
     Other,
 }
+
+impl std::error::Error for Fault {}
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

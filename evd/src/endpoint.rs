@@ -27,6 +27,7 @@ use crate::{
 /// # Drop
 ///
 /// Dropping disconnects abruptly and does not wait. The flushes and the final event still come.
+#[must_use = "it disconnects when it is dropped"]
 pub struct Endpoint {
     pub(crate) lane: Arc<LaneCore>,
     pub(crate) key: ConnectionKey,
@@ -37,7 +38,7 @@ pub struct Endpoint {
 }
 
 /// One of an endpoint's four streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StreamKind {
     /// Established, and the final event.
     Connection,
@@ -55,7 +56,7 @@ impl StreamKind {
 }
 
 /// How to end a connection. Either way it ends within the endpoint's disconnect timeout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Disconnect {
     /// Refuses new requests, lets the posted ones finish, then disconnects.
     Graceful,
@@ -64,7 +65,7 @@ pub enum Disconnect {
 }
 
 /// Where a connection stands. It may be ahead of the events that have been taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum State {
     /// Neither connect nor accept has been called.
@@ -85,9 +86,9 @@ impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Unconnected => "not connected",
-            Self::Connecting => "already connecting",
-            Self::Accepting => "already accepting",
-            Self::Connected => "already connected",
+            Self::Connecting => "connecting",
+            Self::Accepting => "accepting",
+            Self::Connected => "connected",
             Self::Disconnecting => "disconnecting",
             Self::Ended => "disconnected",
         })
@@ -192,14 +193,14 @@ impl Endpoint {
         self.post(Post::send(message)).map_err(|refused| refused.map(Post::into_buffers))
     }
 
-    /// Posts a receive. Short for [`post`](Self::post) with [`Post::receive`].
+    /// Posts a receive. Short for [`post`](Self::post) with [`Post::recv`].
     ///
     /// # Errors
     ///
     /// As [`post`](Self::post).
     #[inline]
     pub fn recv(&self, buffers: impl Into<Buffers>) -> Result<(), Refused<Buffers>> {
-        self.post(Post::receive(buffers)).map_err(|refused| refused.map(Post::into_buffers))
+        self.post(Post::recv(buffers)).map_err(|refused| refused.map(Post::into_buffers))
     }
 
     /// Starts an operation. It will end in exactly one completion, which gives its buffers back.

@@ -62,14 +62,14 @@ pub enum Error {
     #[error("this call may block, which is not allowed in an upcall")]
     InUpcall,
     /// The endpoint's state does not allow the call.
-    #[error("the endpoint is {0}")]
+    #[error("not allowed while the endpoint is {0}")]
     WrongState(State),
 
     /// Objects of different protection zones, or different adapters, were used together.
     #[error("the memory or queue belongs to another protection zone or adapter")]
     WrongZone,
-    /// Frozen memory was offered as the destination of a transfer.
-    #[error("frozen memory cannot be written: receive and read into a Buffer")]
+    /// Frozen memory, or memory exposed only for reading, was offered as a destination.
+    #[error("the memory is read-only: write to a Buffer, or to memory exposed for writing")]
     Frozen,
     /// A range does not lie inside the memory that it refers to.
     #[error("{len} bytes at offset {offset} do not fit in {size} bytes")]
@@ -126,7 +126,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// The error for a failed system call. `action` completes the words "cannot …".
+    /// The error for a failed system call. `action` completes the words "cannot …". An error with
+    /// no system code counts as `EINVAL`.
     pub fn os(action: &'static str, error: impl Into<io::Error>) -> Self {
         match Errno::from_io_error(&error.into()).unwrap_or(Errno::INVAL) {
             Errno::MFILE | Errno::NFILE => {
@@ -139,7 +140,7 @@ impl Error {
 }
 
 /// Which number an [`Error::OutOfRange`] is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Quantity {
     /// Bytes of private data on a connect, accept or reject.
@@ -152,8 +153,10 @@ pub enum Quantity {
     QueueDepth,
     /// Reads and atomics in flight at once.
     ReadDepth,
-    /// The length of an EVD.
-    EvdLength,
+    /// Unanswered requests of a listener.
+    Backlog,
+    /// The capacity of an EVD.
+    EvdCapacity,
     /// The threshold of a wait.
     Threshold,
     /// Bytes in one buffer.
@@ -187,7 +190,8 @@ impl fmt::Display for Quantity {
             Self::Segments => "a segment count",
             Self::QueueDepth => "a queue depth",
             Self::ReadDepth => "a read depth",
-            Self::EvdLength => "an EVD length",
+            Self::Backlog => "a backlog",
+            Self::EvdCapacity => "an EVD capacity",
             Self::Threshold => "a wait threshold",
             Self::BufferSize => "a buffer size",
             Self::BufferCount => "a buffer count",
@@ -200,7 +204,8 @@ impl fmt::Display for Quantity {
 
 /// An error, with the value that the refused call would have taken.
 ///
-/// `?` turns it into an [`Error`] and drops the value.
+/// Where a function returns [`Error`], `?` drops the value. A `Box<dyn Error>` keeps it, so convert
+/// with `Error::from` first if the value should go at once.
 pub struct Refused<T> {
     error: Error,
     value: T,

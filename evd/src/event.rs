@@ -41,6 +41,17 @@ impl Event {
             Self::Incoming(_) | Self::Software(_) => None,
         }
     }
+
+    /// The token of the endpoint, listener, subscription or shared queue. A software event has none.
+    pub fn token(&self) -> Option<u64> {
+        match self {
+            Self::Incoming(event) => Some(event.token()),
+            Self::Connection(event) => Some(event.token()),
+            Self::Completion(event) => Some(event.token()),
+            Self::Async(event) => Some(event.token()),
+            Self::Software(_) => None,
+        }
+    }
 }
 
 /// Names one endpoint, and no other for the life of the process.
@@ -82,8 +93,8 @@ impl Origin {
     }
 }
 
-/// What became of a connection. Every change but `Established` is final.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What became of a connection. Ask [`ConnectionEvent::is_final`] whether it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Change {
     /// The connection carries data.
@@ -167,8 +178,11 @@ impl fmt::Display for ConnectionEvent {
     }
 }
 
+/// So that a program can fail with a final event that it did not expect.
+impl std::error::Error for ConnectionEvent {}
+
 /// What an [`AsyncEvent`] reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AsyncKind {
     /// The device has failed or was removed. Every connection on it ends.
@@ -191,7 +205,7 @@ pub enum AsyncKind {
     PathChanged,
     /// A shared receive queue holds fewer buffers than its low watermark.
     LowWatermark,
-    /// Something that only [`AsyncEvent::code`] identifies.
+    /// Something that only [`AsyncEvent::vendor_code`] identifies.
     Other,
 }
 
@@ -220,7 +234,7 @@ impl AsyncEvent {
     }
 
     /// The provider's own number for it.
-    pub fn code(&self) -> u32 {
+    pub fn vendor_code(&self) -> u32 {
         self.tally.code
     }
 

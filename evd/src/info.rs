@@ -70,8 +70,8 @@ impl Default for Limits {
 
 bitflags::bitflags! {
     /// What an adapter does beyond connecting, sending and receiving.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Capabilities: u32 {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Capabilities: u64 {
         /// RDMA write.
         const WRITE = 1 << 0;
         /// RDMA read.

@@ -56,5 +56,13 @@ pub use crate::{
         Access, Buffer, Buffers, Exposed, Frozen, Pool, Region, RemoteRegion, Segment, Source, Zone,
     },
     post::{Flags, Post},
-    shared_queue::SharedQueue,
+    shared_queue::{SharedQueue, SharedQueueBuilder},
+};
+
+/// Programs share these between threads, so no private field may take that away.
+const _: () = {
+    const fn shareable<T: Send + Sync + 'static>() {}
+    shareable::<(Adapter, Lane, Zone, Endpoint, Listener, SharedQueue, Subscription)>();
+    shareable::<(Evd, WaitSet, Descriptor, Events, Stream, Event, Error, Refused<Post>)>();
+    shareable::<(Pool, Buffer, Frozen, Buffers, Region, Exposed<Vec<u8>>, RemoteRegion)>();
 };

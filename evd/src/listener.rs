@@ -36,7 +36,8 @@ impl<'a> ListenerBuilder<'a> {
         self
     }
 
-    /// How many requests may be unanswered, queued or not; more are refused. The default is 1024.
+    /// How many requests may be unanswered, queued or not; more are refused. It is from 1 to
+    /// [`Evd::MAX_CAPACITY`], and the default is 1024.
     pub fn backlog(mut self, backlog: usize) -> Self {
         self.backlog = backlog;
         self
@@ -49,7 +50,7 @@ impl<'a> ListenerBuilder<'a> {
     /// [`Error::QualifierInUse`], [`Error::OutOfRange`], [`Error::Closed`], or a lack of resources.
     pub fn listen(self, qualifier: u64) -> Result<Listener> {
         let Self { lane, evd, token, backlog } = self;
-        Quantity::QueueDepth.check(backlog, 1, Evd::MAX_LEN)?;
+        Quantity::Backlog.check(backlog, 1, Evd::MAX_CAPACITY)?;
         let port =
             Port::new(evd, Traits::new(Origin::without_endpoint(token), Arc::downgrade(lane)));
         let stream = port.stream();
@@ -80,6 +81,7 @@ impl fmt::Debug for ListenerBuilder<'_> {
 /// # Drop
 ///
 /// Dropping stops listening. Requests that it has reported can still be answered.
+#[must_use = "it stops listening when it is dropped"]
 pub struct Listener {
     lane: Arc<LaneCore>,
     key: ListenerKey,

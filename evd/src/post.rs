@@ -7,7 +7,7 @@ use crate::{
 
 bitflags::bitflags! {
     /// How a post is carried out and reported.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Flags: u32 {
         /// Success gives no event: it frees the slot and drops the buffers. Failures and flushes
         /// are still reported.
@@ -24,7 +24,7 @@ bitflags::bitflags! {
 }
 
 /// What a post asks for, as a provider sees it. Addresses and keys are the peer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u64)] // A whole word, like the rest of a post, is cheaper to move.
 #[allow(missing_docs, reason = "the fields are the same in every variant")]
@@ -85,7 +85,7 @@ impl Post {
 
     /// Receives one message into the whole capacity of `buffers`, and sets their length.
     #[inline]
-    pub fn receive(buffers: impl Into<Buffers>) -> Self {
+    pub fn recv(buffers: impl Into<Buffers>) -> Self {
         Self::new(Operation::Receive, buffers.into(), 0)
     }
 
@@ -138,6 +138,11 @@ impl Post {
     pub fn flags(mut self, flags: Flags) -> Self {
         self.flags |= flags;
         self
+    }
+
+    /// What it asks for.
+    pub fn kind(&self) -> OperationKind {
+        self.operation.kind()
     }
 
     /// Takes the buffers back.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    fmt,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -75,14 +76,53 @@ impl SharedSlots {
     }
 }
 
-impl SharedQueue {
-    pub(crate) fn new(
-        lane: &Arc<LaneCore>,
-        zone: &Zone,
-        depth: usize,
-        evd: &Evd,
-        token: u64,
-    ) -> Result<Self> {
+/// Describes a [`SharedQueue`].
+#[must_use = "call `build` to make the queue"]
+pub struct SharedQueueBuilder<'a> {
+    lane: &'a Arc<LaneCore>,
+    evd: &'a Evd,
+    zone: &'a Zone,
+    token: u64,
+    depth: usize,
+}
+
+impl fmt::Debug for SharedQueueBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedQueueBuilder").finish_non_exhaustive()
+    }
+}
+
+impl<'a> SharedQueueBuilder<'a> {
+    pub(crate) fn new(lane: &'a Arc<LaneCore>, evd: &'a Evd) -> Self {
+        let depth = lane.adapter.info.limits.queue_depth.min(1024);
+        Self { lane, evd, zone: &lane.adapter.zone, token: 0, depth }
+    }
+
+    /// The number that its async events carry. The default is 0.
+    pub fn token(mut self, token: u64) -> Self {
+        self.token = token;
+        self
+    }
+
+    /// The zone of its buffers and endpoints. The default is the adapter's.
+    pub fn zone(mut self, zone: &'a Zone) -> Self {
+        self.zone = zone;
+        self
+    }
+
+    /// How many receives it has slots for. The default is 1024, or the adapter's limit if lower.
+    pub fn depth(mut self, depth: usize) -> Self {
+        self.depth = depth;
+        self
+    }
+
+    /// Makes the queue.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`], [`Error::OutOfRange`] or [`Error::WrongZone`].
+    pub fn build(self) -> Result<SharedQueue> {
+        let Self { lane, evd, zone, token, depth } = self;
         let adapter = &lane.adapter;
         adapter.info.require(Capabilities::SHARED_QUEUES)?;
         Quantity::QueueDepth.check(depth, 1, adapter.info.limits.queue_depth)?;
@@ -99,9 +139,11 @@ impl SharedQueue {
             notices: Notices::new(evd, token, lane),
         });
         let core = SharedCore { device, state, slots: Arc::default(), zone: zone.clone() };
-        Ok(Self { core: Arc::new(core), lane: lane.clone() })
+        Ok(SharedQueue { core: Arc::new(core), lane: lane.clone() })
     }
+}
 
+impl SharedQueue {
     pub(crate) fn core(&self) -> Arc<SharedCore> {
         self.core.clone()
     }
@@ -122,7 +164,7 @@ impl SharedQueue {
     ///
     /// [`Error::QueueFull`], or what is wrong with the buffers, which come back.
     pub fn recv(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused<Buffers>> {
-        let post = Post::receive(buffers).cookie(cookie);
+        let post = Post::recv(buffers).cookie(cookie);
         let info = &self.lane.adapter.info;
         let mut state = self.core.state.lock();
         let admitted = post.check(info, self.core.zone.id(), info.limits.segments).and_then(|()| {

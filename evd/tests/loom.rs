@@ -83,7 +83,7 @@ fn a_threshold_wait_ends_at_the_threshold() {
     model(3, || {
         let evd = Evd::new(2);
         let poster = aside(&evd, |evd| (0..2).for_each(|n| evd.post(n).unwrap()));
-        let (event, remaining) = evd.wait_for(2, None).unwrap();
+        let (event, remaining) = evd.wait_threshold(2, None).unwrap();
         assert_eq!((number(event), remaining), (0, 1));
         poster.join().unwrap();
     });

@@ -31,6 +31,7 @@ const KINDS: &[Kind] = &[tcp::KIND, shm::KIND, sim::KIND, verbs::KIND];
 /// | `verbs:NAME` | an RDMA device, by interface, device or address; needs the feature `verbs` |
 /// | `sim`, `sim:SEED` | a simulated fabric within this process |
 ///
+/// Bare `tcp` is `tcp:127.0.0.1`, and bare `verbs` is the first port that is up.
 /// The kind may be in any letter case, and a space may stand for the colon.
 ///
 /// # Errors

@@ -46,7 +46,7 @@ pub(crate) fn of_adapter(ia: &Ia) -> IaAttr {
         max_rdma_read_per_ep_in: reads,
         max_rdma_read_per_ep_out: reads,
         max_evds: objects,
-        max_evd_qlen: count(dapl::Evd::MAX_LEN),
+        max_evd_qlen: count(dapl::Evd::MAX_CAPACITY),
         max_iov_segments_per_dto: segments,
         max_lmrs: objects,
         max_lmr_block_size: u32::MAX,

@@ -299,7 +299,7 @@ pub(crate) fn wait(
     // Reading the clock costs as much as the rest of the call, and only a hidden event needs it.
     let mut since = evd.notes.may_hide().then(Instant::now);
     loop {
-        match evd.queue.wait_for(threshold, timeout) {
+        match evd.queue.wait_threshold(threshold, timeout) {
             Ok((dapl::Event::Software(value), left)) => {
                 event.write(evd.software_event(value));
                 *more = count(left);

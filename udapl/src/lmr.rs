@@ -45,7 +45,7 @@ impl Kind for Lmr {
 
     fn release(lmr: &Object<Self>) {
         lmr.exposed.lock().take();
-        lmr.region.revoke();
+        lmr.region.invalidate();
         lmr.pz.lock().take();
     }
 }

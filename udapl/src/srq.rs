@@ -54,7 +54,13 @@ pub(crate) fn create(
     }
     let srq = Object::create(&ia, |handle, _| {
         Ok(Srq {
-            queue: ia.adapter.shared_queue(&pz.zone, depth, &ia.async_queue(), handle.token())?,
+            queue: ia
+                .adapter
+                .shared_queue(&ia.async_queue())
+                .zone(&pz.zone)
+                .depth(depth)
+                .token(handle.token())
+                .build()?,
             pz: pz.handle,
             segments: segments.max(1),
             low_watermark: attributes.low_watermark.into(),

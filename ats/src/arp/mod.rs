@@ -157,7 +157,7 @@ impl ArpBuilder {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if a netlink socket or a thread cannot be had.
+    /// [`Error::Os`] if a netlink socket or a thread cannot be had.
     pub fn build(self) -> Result<Arp> {
         self.build_on(Netlink::new().map_err(Error::system("open a netlink socket"))?)
     }

@@ -159,7 +159,7 @@ mod tests {
         let (mut memo, unknown) = (memo(8), Error::UnknownGid(Gid::new(0, 0)));
         learn(&mut memo, 1, Ok(7), Duration::ZERO);
         learn(&mut memo, 2, Err(unknown), Duration::ZERO);
-        learn(&mut memo, 3, Err(Error::Timeout), Duration::ZERO);
+        learn(&mut memo, 3, Err(Error::TimedOut), Duration::ZERO);
         let known_at = |now| [1, 2, 3].map(|key| memo.get(key, now).is_some());
         assert_eq!(known_at(SECOND / 2), [true, true, false]);
         assert_eq!(known_at(SECOND), [true, false, false]);

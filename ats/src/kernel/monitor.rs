@@ -60,7 +60,7 @@ impl Monitor {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if a netlink socket or a thread cannot be had.
+    /// [`Error::Os`] if a netlink socket or a thread cannot be had.
     pub fn new() -> Result<Self> {
         let Self { shared, .. } = Self::manual()?;
         let (dropped, alive) = io::pipe().map_err(Error::system("make a pipe"))?;
@@ -76,7 +76,7 @@ impl Monitor {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if a netlink socket cannot be had.
+    /// [`Error::Os`] if a netlink socket cannot be had.
     pub fn manual() -> Result<Self> {
         let shared = Shared::new().map_err(Error::system("watch this host's addresses"))?;
         Ok(Self { shared: Arc::new(shared), _alive: None })
@@ -86,7 +86,7 @@ impl Monitor {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if the kernel cannot be read. The next call catches up: make it soon,
+    /// [`Error::Os`] if the kernel cannot be read. The next call catches up: make it soon,
     /// even if the descriptor is not readable.
     pub fn dispatch(&self) -> Result<()> {
         self.shared.dispatch().map_err(Error::system("read the kernel's notices"))

@@ -72,7 +72,7 @@ impl<T> Exchange<T> {
         }
         self.submitted += 1;
         let id = (self.random.hash_one(()).wrapping_add(self.submitted) as u32) << 8;
-        let (send_at, trouble) = (deadline, Error::Timeout);
+        let (send_at, trouble) = (deadline, Error::TimedOut);
         let query = Query { asker, request, deadline, id, attempts: 0, send_at, trouble };
         self.waiting.insert((deadline, self.submitted), query);
         Ok(())

@@ -218,7 +218,7 @@ impl AdministratorBuilder {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if its thread cannot be started.
+    /// [`Error::Os`] if its thread cannot be started.
     pub fn build(self) -> Result<Administrator> {
         let session =
             Session::start(Arc::clone(&self.opener), self.choice.clone(), self.in_flight)?;

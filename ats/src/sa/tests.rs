@@ -159,7 +159,7 @@ fn a_failed_device_is_reported_and_opened_afresh() {
     let subnet = Subnet::new();
     let administrator = subnet.host(1);
     subnet.state().is_device_broken = true;
-    assert!(matches!(path_to(2, &administrator, &subnet), Err(Error::System { .. })));
+    assert!(matches!(path_to(2, &administrator, &subnet), Err(Error::Os { .. })));
     subnet.state().is_device_broken = false;
     assert!(path_to(2, &administrator, &subnet).is_ok());
     assert_eq!(opened_and_closed(&subnet), (2, 1));

@@ -24,6 +24,7 @@ const PERIOD_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Dropping sends the withdrawals and does not wait for their replies. They are retried for as long
 /// as the process lives. If it dies, the end of the lease removes the records.
 #[derive(Debug)]
+#[must_use = "its records are withdrawn when it is dropped"]
 pub struct Publisher {
     shared: Arc<Shared>,
     /// Dropping it stops the thread.
@@ -46,7 +47,7 @@ impl Publisher {
     ///
     /// # Errors
     ///
-    /// [`Error::System`] if its thread cannot be started.
+    /// [`Error::Os`] if its thread cannot be started.
     pub fn new(ats: &Ats, lease: Lease) -> Result<Self> {
         let shared = Arc::new(Shared {
             ats: ats.clone(),

@@ -79,7 +79,7 @@ impl Run {
     fn apply(&mut self, step: Step) {
         match step {
             Step::Post(side, flags) if self.sequencer.accepts(side) => {
-                let new = if side == Side::Requests { Post::send } else { Post::receive };
+                let new = if side == Side::Requests { Post::send } else { Post::recv };
                 let posts = &mut self.posts[side as usize];
                 let post = new(Buffers::new()).cookie(posts.len() as u64).flags(flags);
                 self.sequencer.post(post);

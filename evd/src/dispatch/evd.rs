@@ -27,7 +27,7 @@ use crate::{
 ///
 /// # Overflow
 ///
-/// Nothing is lost. The length is a floor, and the queue grows past it. Growth is bounded at the
+/// Nothing is lost. The capacity is a floor, and the queue grows past it. Growth is bounded at the
 /// sources: a post holds its slot until its completion is taken, a listener refuses past its
 /// backlog, repeated async events are counted in one, and [`post`](Self::post) refuses when full.
 ///
@@ -67,25 +67,26 @@ pub struct Statistics {
 }
 
 impl Evd {
-    /// The greatest length that can be asked for. An EVD takes 64 bytes for each entry.
-    pub const MAX_LEN: usize = 1 << 20;
+    /// The greatest capacity that can be asked for. An EVD takes 64 bytes for each entry.
+    pub const MAX_CAPACITY: usize = 1 << 20;
 
-    /// An EVD with room for `len` events, brought within 1 to [`MAX_LEN`](Self::MAX_LEN).
-    pub fn new(len: usize) -> Self {
-        let queue = Queue::new(len.clamp(1, Self::MAX_LEN));
+    /// An EVD with room for `capacity` events, brought within 1 to
+    /// [`MAX_CAPACITY`](Self::MAX_CAPACITY).
+    pub fn new(capacity: usize) -> Self {
+        let queue = Queue::new(capacity.clamp(1, Self::MAX_CAPACITY));
         let software = Port::attach(&queue, Traits::new(Origin::without_endpoint(0), Weak::new()));
         // Software posts do not stop to record their stamps.
         software.source.last_stamp.store(u64::MAX, Relaxed);
         Self(Arc::new(Handle { software, descriptor: OnceLock::new() }))
     }
 
-    /// An EVD with room for `len` events.
+    /// An EVD with room for `capacity` events.
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfRange`] unless `len` is from 1 to [`MAX_LEN`](Self::MAX_LEN).
-    pub fn try_new(len: usize) -> Result<Self> {
-        Quantity::EvdLength.check(len, 1, Self::MAX_LEN).map(Self::new)
+    /// [`Error::OutOfRange`] unless `capacity` is from 1 to [`MAX_CAPACITY`](Self::MAX_CAPACITY).
+    pub fn try_new(capacity: usize) -> Result<Self> {
+        Quantity::EvdCapacity.check(capacity, 1, Self::MAX_CAPACITY).map(Self::new)
     }
 
     #[inline]
@@ -143,9 +144,13 @@ impl Evd {
     ///
     /// # Errors
     ///
-    /// As [`wait`](Self::wait); [`Error::OutOfRange`] unless `threshold` is from 1 to the length;
+    /// As [`wait`](Self::wait); [`Error::OutOfRange`] unless `threshold` is from 1 to the capacity;
     /// [`Error::InvalidArgument`] above 1 if a stream may queue events that wake nobody.
-    pub fn wait_for(&self, threshold: usize, timeout: Option<Duration>) -> Result<(Event, usize)> {
+    pub fn wait_threshold(
+        &self,
+        threshold: usize,
+        timeout: Option<Duration>,
+    ) -> Result<(Event, usize)> {
         self.queue().wait(threshold, timeout, Counted)
     }
 
@@ -299,24 +304,24 @@ impl Evd {
         self.len() == 0
     }
 
-    /// The length that was asked for: the bound on software posts and on thresholds.
+    /// The capacity that was asked for: the bound on software posts and on thresholds.
     pub fn capacity(&self) -> usize {
         self.queue().ring.tail().capacity
     }
 
-    /// Changes the length. No event is lost, even if more than `len` are queued.
+    /// Changes the capacity. No event is lost, even if more than that are queued.
     ///
     /// # Errors
     ///
     /// [`Error::OutOfRange`], or [`Error::Busy`] below the threshold of a blocked waiter.
-    pub fn resize(&self, len: usize) -> Result<()> {
-        Quantity::EvdLength.check(len, 1, Self::MAX_LEN)?;
+    pub fn resize(&self, capacity: usize) -> Result<()> {
+        Quantity::EvdCapacity.check(capacity, 1, Self::MAX_CAPACITY)?;
         let (mut tail, mut head) = self.queue().lock();
-        if len < head.owner {
+        if capacity < head.owner {
             return Err(Error::Busy);
         }
-        (tail.capacity, head.capacity) = (len, len);
-        let more = len.saturating_sub(tail.len());
+        (tail.capacity, head.capacity) = (capacity, capacity);
+        let more = capacity.saturating_sub(tail.len());
         tail.reserve(&mut head, more);
         head.room.wake_all();
         Ok(())

@@ -88,7 +88,7 @@ impl<H: Handler + ?Sized> Handler for Arc<H> {
 }
 
 /// When an EVD calls its [`Handler`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Policy {
     /// Never: events queue as usual. A call that is under way on another thread may still finish.

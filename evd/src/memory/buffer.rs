@@ -1,7 +1,7 @@
 //! The two ways to hold registered bytes.
 
 use std::{
-    fmt,
+    fmt, io,
     ops::{Bound, Deref, DerefMut, RangeBounds},
 };
 
@@ -9,7 +9,7 @@ use super::{
     Region,
     span::{Span, View},
 };
-use crate::{Result, error::check_bounds};
+use crate::{Refused, Result, error::check_bounds};
 
 /// Registered bytes with one owner: a length within a fixed capacity.
 ///
@@ -79,8 +79,9 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// Gives the buffer back while its pool, or another part of the region, is alive.
-    pub fn into_region(self) -> Result<Region, Self> {
+    /// [`InvalidArgument`](crate::Error::InvalidArgument) while its pool, or another part of the
+    /// region, is alive.
+    pub fn into_region(self) -> Result<Region, Refused<Self>> {
         Region::reclaim(self)
     }
 }
@@ -110,6 +111,19 @@ impl AsRef<[u8]> for Buffer {
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
         self
+    }
+}
+
+/// Appends as much as fits.
+impl io::Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let fitting = &bytes[..bytes.len().min(self.capacity() - self.len())];
+        self.extend_from_slice(fitting).map_err(io::Error::other)?;
+        Ok(fitting.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

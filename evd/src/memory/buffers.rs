@@ -6,6 +6,7 @@ use super::{
     Buffer, Frozen,
     span::{MAX_SPAN, Span, Vacancy, View},
 };
+use crate::{Error, Refused};
 
 /// The segments of one post, in order: usually a single [`Buffer`] or [`Frozen`] slice.
 ///
@@ -23,6 +24,7 @@ const _: () = assert!(size_of::<Buffers>() == 3 * size_of::<u64>());
 
 /// One of the segments in [`Buffers`].
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Segment {
     /// A segment that has one owner.
     Buffer(Buffer),
@@ -92,12 +94,19 @@ impl Buffers {
         self.iter().collect::<Vec<_>>().concat()
     }
 
-    /// The one [`Buffer`] that was posted, or `None` if it was anything else.
+    /// The one [`Buffer`] that was posted.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if it was anything else.
     #[inline]
-    pub fn into_buffer(self) -> Option<Buffer> {
+    pub fn into_buffer(self) -> Result<Buffer, Refused<Self>> {
         match self.0 {
-            Repr::One(span) if !span.is_frozen() => Some(Buffer(span)),
-            _ => None,
+            Repr::One(span) if !span.is_frozen() => Ok(Buffer(span)),
+            other => {
+                let error = Error::InvalidArgument("the segments are not one writable buffer");
+                Err(Refused::new(error, Self(other)))
+            }
         }
     }
 

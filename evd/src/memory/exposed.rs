@@ -16,6 +16,7 @@ use crate::{Error, Result, error::check_bounds};
 /// # Drop
 ///
 /// Dropping revokes the key, as [`revoke`](Self::revoke) does, and then drops the memory.
+#[must_use = "its key is revoked when it is dropped"]
 pub struct Exposed<M> {
     memory: Registered,
     writable: bool,

@@ -11,9 +11,10 @@ use super::{
 use crate::{Error, Quantity, Refused, Result, error::check_bounds};
 
 bitflags::bitflags! {
-    /// What a registration allows, beyond reading by the local adapter.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u8 {
+    /// What a registration allows, beyond reading by the local adapter. Name the rights that you
+    /// grant: `all()` will include any that are added.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
         /// Local receives and reads may land in it.
         const LOCAL_WRITE = 1 << 0;
         /// Peers may read it.
@@ -74,7 +75,7 @@ impl Region {
         Self { view: view.unwrap_or_else(|| unreachable!("a new store has a free chunk")) }
     }
 
-    pub(super) fn reclaim(mut buffer: Buffer) -> Result<Self, Buffer> {
+    pub(super) fn reclaim(mut buffer: Buffer) -> Result<Self, Refused<Buffer>> {
         let len = buffer.len();
         buffer.0.resize(usize::MAX);
         match buffer.0.into_view().into_registered() {
@@ -84,7 +85,8 @@ impl Region {
                 // SAFETY: these are the bytes that the buffer held a moment ago.
                 let mut span = unsafe { Span::writable(view) };
                 span.resize(len);
-                Err(Buffer(span))
+                let shared = "its pool, or another part of its region, is still alive";
+                Err(Refused::new(Error::InvalidArgument(shared), Buffer(span)))
             }
         }
     }
@@ -152,7 +154,7 @@ impl Region {
     /// Deregisters the memory although [raw buffers](Self::raw_buffer) of it may be posted. Those
     /// that no transfer has begun to use then fail with
     /// [`LocalProtection`](crate::Fault::LocalProtection) when their turn comes.
-    pub fn revoke(&self) {
+    pub fn invalidate(&self) {
         self.view.revoke();
     }
 

@@ -137,6 +137,7 @@ pub trait Driver: Send {
 
 /// The answer to [`Driver::arm`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Readiness {
     /// Work is known to be left, even if the descriptor shows it too. Poll again.
     Busy,

@@ -10,10 +10,10 @@ use crate::{NOW, PATIENTLY, drain, support::Bench, until_owned, value};
 
 #[test]
 fn a_length_is_checked_or_clamped() {
-    for len in [0, Evd::MAX_LEN + 1] {
+    for len in [0, Evd::MAX_CAPACITY + 1] {
         assert!(matches!(
             Evd::try_new(len),
-            Err(Error::OutOfRange { what: Quantity::EvdLength, .. })
+            Err(Error::OutOfRange { what: Quantity::EvdCapacity, .. })
         ));
     }
     assert_eq!((Evd::new(0).capacity(), Evd::new(5).capacity()), (1, 5));
@@ -23,14 +23,14 @@ fn a_length_is_checked_or_clamped() {
 fn a_threshold_wait_takes_one_and_counts_the_rest() {
     let evd = Evd::new(8);
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| evd.wait_for(3, PATIENTLY).unwrap());
+        let waiter = scope.spawn(|| evd.wait_threshold(3, PATIENTLY).unwrap());
         until_owned(&evd);
         (0..3).for_each(|n| evd.post(n).unwrap());
         let (event, remaining) = waiter.join().unwrap();
         assert_eq!((value(event), remaining), (0, 2));
     });
     for threshold in [0, 9] {
-        let result = evd.wait_for(threshold, NOW);
+        let result = evd.wait_threshold(threshold, NOW);
         assert!(matches!(result, Err(Error::OutOfRange { what: Quantity::Threshold, .. })));
     }
 }
@@ -40,9 +40,9 @@ fn a_timeout_takes_nothing_and_is_not_cut_short() {
     let evd = Evd::new(8);
     evd.post(1).unwrap();
     let (start, timeout) = (Instant::now(), Duration::from_millis(20));
-    assert!(matches!(evd.wait_for(2, Some(timeout)), Err(Error::TimedOut)));
+    assert!(matches!(evd.wait_threshold(2, Some(timeout)), Err(Error::TimedOut)));
     assert!(start.elapsed() >= timeout);
-    assert!(matches!(evd.wait_for(2, NOW), Err(Error::TimedOut)));
+    assert!(matches!(evd.wait_threshold(2, NOW), Err(Error::TimedOut)));
     assert_eq!(value(evd.wait(Some(Duration::MAX)).unwrap()), 1);
 }
 
@@ -50,7 +50,7 @@ fn a_timeout_takes_nothing_and_is_not_cut_short() {
 fn arrivals_below_the_threshold_do_not_restart_the_timeout() {
     let evd = Evd::new(10_000);
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| evd.wait_for(10_000, Some(Duration::from_millis(50))));
+        let waiter = scope.spawn(|| evd.wait_threshold(10_000, Some(Duration::from_millis(50))));
         while !waiter.is_finished() && evd.post(0).is_ok() {
             thread::sleep(Duration::from_millis(2));
         }
@@ -62,7 +62,7 @@ fn arrivals_below_the_threshold_do_not_restart_the_timeout() {
 fn a_blocked_waiter_owns_the_evd() {
     let evd = Evd::new(8);
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| evd.wait_for(2, PATIENTLY));
+        let waiter = scope.spawn(|| evd.wait_threshold(2, PATIENTLY));
         until_owned(&evd);
         evd.post(1).unwrap();
         assert!(matches!(evd.dequeue(), Err(Error::Busy)));
@@ -166,7 +166,7 @@ fn abort_releases_the_waiter_and_returns_the_buffers() {
     let (endpoint, pool) = (bench.connect(&evd, 0), bench.adapter.pool(2, 8).unwrap());
     endpoint.send(pool.get().unwrap()).unwrap();
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| evd.wait_for(2, PATIENTLY));
+        let waiter = scope.spawn(|| evd.wait_threshold(2, PATIENTLY));
         until_owned(&evd);
         evd.abort();
         assert!(matches!(waiter.join().unwrap(), Err(Error::Closed)));

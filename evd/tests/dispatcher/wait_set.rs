@@ -59,7 +59,7 @@ fn a_blocked_waiter_keeps_the_set_silent_until_it_leaves() {
     let (set, evds) = set_of(1);
     let evd = &evds[0];
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| evd.wait_for(2, PATIENTLY));
+        let waiter = scope.spawn(|| evd.wait_threshold(2, PATIENTLY));
         until_owned(evd);
         evd.post(1).unwrap();
         assert_eq!(set.try_wait(), None);

@@ -35,7 +35,7 @@ impl Bench {
     pub(crate) fn connect(&self, evd: &Evd, receives: u64) -> Endpoint {
         let endpoint = self.adapter.endpoint(evd).build().unwrap();
         for cookie in 0..receives {
-            endpoint.post(Post::receive(Buffers::new()).cookie(cookie)).unwrap();
+            endpoint.post(Post::recv(Buffers::new()).cookie(cookie)).unwrap();
         }
         endpoint.connect(self.adapter.info().address, 1, &[]).unwrap();
         evd.dequeue().unwrap().unwrap();

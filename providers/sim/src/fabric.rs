@@ -67,7 +67,7 @@ impl Fabric {
     /// # Errors
     ///
     /// As [`HostBuilder::open`].
-    pub fn host(&self) -> Result<Host> {
+    pub fn new_host(&self) -> Result<Host> {
         self.build_host().open()
     }
 
@@ -177,7 +177,7 @@ impl Fabric {
     }
 
     /// Takes the reports [recorded](Self::record) so far, in the order that they were made.
-    pub fn reports(&self) -> Vec<Report> {
+    pub fn take_reports(&self) -> Vec<Report> {
         self.shared.lock().reports.as_mut().map(std::mem::take).unwrap_or_default()
     }
 }

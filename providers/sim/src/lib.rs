@@ -10,7 +10,7 @@
 //!
 //! for_seeds(0..100, |seed| {
 //!     let fabric = Fabric::new(seed);
-//!     let (client, server) = (fabric.host()?, fabric.host()?);
+//!     let (client, server) = (fabric.new_host()?, fabric.new_host()?);
 //!     let evd = Evd::new(16);
 //!     let _listener = server.adapter().listen(7471, &evd)?;
 //!

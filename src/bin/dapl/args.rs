@@ -3,6 +3,7 @@
 use std::{
     fmt,
     net::{Ipv4Addr, ToSocketAddrs},
+    ops::RangeInclusive,
     str::FromStr,
     time::Duration,
 };
@@ -64,6 +65,19 @@ pub(crate) fn time(text: &str) -> Result<Duration> {
     };
     ensure!(seconds <= LONGEST_TIME.as_secs_f64(), "a time must be at most a year");
     Ok(Duration::from_secs_f64(seconds))
+}
+
+/// A [`time`] that must lie in `range`.
+pub(crate) fn time_within(text: &str, range: RangeInclusive<Duration>) -> Result<Duration> {
+    let time = time(text)?;
+    let [least, most] = [range.start(), range.end()].map(Duration::as_secs_f64);
+    ensure!(range.contains(&time), "expected a time from {least} to {most} seconds");
+    Ok(time)
+}
+
+/// A seed, as `sim:SEED` takes one.
+pub(crate) fn seed(text: &str) -> Result<u64> {
+    dapl::sim::parse_seed(text).context("expected a whole number, or 0x and a hexadecimal one")
 }
 
 /// A whole number from 1 up.

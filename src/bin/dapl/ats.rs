@@ -3,12 +3,15 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::num::NonZeroU32;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use dapl::ats::{Administrator, Ats, Error, Gid, Lease, Record, Resolver, parse_address};
 use serde_json::{Value, json};
 
-use crate::output::{self, Output};
-use crate::resolve::Subnet;
+use crate::{
+    args,
+    output::{self, Output},
+    resolve::Subnet,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,7 +36,7 @@ enum Action {
         /// An IPv4 or IPv6 address
         address: String,
         /// Let the record lapse after this long [default: never]
-        #[arg(long, value_name = "SECONDS")]
+        #[arg(long, value_name = "SECONDS", value_parser = lease)]
         lease: Option<NonZeroU32>,
     },
     /// Delete the record of an address
@@ -46,6 +49,12 @@ enum Action {
     },
     /// Show the records of the whole subnet
     List,
+}
+
+fn lease(text: &str) -> Result<NonZeroU32> {
+    let time = args::time(text)?;
+    let seconds = u32::try_from(time.as_secs()).ok().filter(|_| time.subsec_nanos() == 0);
+    seconds.and_then(NonZeroU32::new).context("expected a whole number of seconds from 1 up")
 }
 
 pub(crate) fn run(args: &Args, out: Output) -> Result<()> {

@@ -8,7 +8,7 @@ use dapl_conformance::{Case, Kit, Report, Scenario, Verdict};
 use serde_json::{Value, json};
 
 use crate::{
-    args::AdapterArg,
+    args::{self, AdapterArg},
     output::{self, Output},
 };
 
@@ -35,10 +35,13 @@ pub(crate) struct Args {
     /// Print passes too, with how long each took
     #[arg(short, long)]
     verbose: bool,
-    /// Seconds that a wait may go without an event
-    #[arg(long, value_name = "SECONDS", default_value_t = Kit::PATIENCE.as_secs())]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
-    patience: u64,
+    /// How long a wait may go without an event [default: 15]
+    #[arg(long, value_name = "SECONDS", value_parser = patience)]
+    patience: Option<Duration>,
+}
+
+fn patience(text: &str) -> Result<Duration> {
+    args::time_within(text, Duration::from_secs(1)..=Duration::from_hours(24))
 }
 
 pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
@@ -53,7 +56,7 @@ pub(crate) fn run(args: &Args, out: Output) -> Result<()> {
         return list(&kit, out);
     }
     let mut upcoming = kit.selected().into_iter().map(|(scenario, _)| scenario.name());
-    let cases = kit.patience(Duration::from_secs(args.patience)).run();
+    let cases = kit.patience(args.patience.unwrap_or(Kit::PATIENCE)).run();
     let cases = cases.with_context(|| format!("cannot open {name}"))?;
     let bar = output::progress("conform", cases.len() as u64);
     let mut announce = || bar.set_message(upcoming.next().unwrap_or_default());

@@ -9,7 +9,7 @@ use dapl::ats::{
 };
 use serde_json::{Value, json};
 
-use crate::output::Output;
+use crate::{args, output::Output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -51,7 +51,7 @@ pub(crate) struct Subnet {
     device: Option<String>,
     /// The port of the device [default: the first active one]
     #[arg(long, global = true, value_name = "NUMBER")]
-    port: Option<u8>,
+    device_port: Option<u8>,
     /// The partition of the ATS records, in hexadecimal
     #[arg(long, global = true, default_value_t = PKey::DEFAULT)]
     pkey: PKey,
@@ -66,7 +66,7 @@ impl Subnet {
         if let Some(name) = &self.device {
             builder = builder.device(name.trim());
         }
-        if let Some(number) = self.port {
+        if let Some(number) = self.device_port {
             builder = builder.port(number);
         }
         if let Some(timeout) = self.timeout {
@@ -79,10 +79,7 @@ impl Subnet {
 }
 
 fn timeout(text: &str) -> Result<Duration> {
-    match text.trim().parse() {
-        Ok(seconds @ 0.001..=120.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => bail!("expected a number of seconds from 0.001 to 120"),
-    }
+    args::time_within(text, Duration::from_millis(1)..=Duration::from_secs(120))
 }
 
 pub(crate) fn run(args: &Args, out: Output) -> Result<()> {

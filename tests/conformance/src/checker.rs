@@ -11,6 +11,7 @@ use crate::{Checked, Failure, Promise, failure::ensure};
 
 /// An event of a connection, reduced to what its order depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Seen {
     /// A connection event.
     Change(Change),
@@ -22,6 +23,7 @@ pub enum Seen {
 
 /// Where an event was taken from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Vantage {
     /// An EVD with all of the connection's streams, so no earlier event can be waiting elsewhere.
     Whole,

@@ -153,7 +153,7 @@ impl<'a> Run<'a> {
         let host = self.rig.host(end);
         match self.rig.shares(host) {
             true => tolerate(self.rig.post_shared(host, ROOM)?),
-            false => tolerate(self.rig.try_post(end, Op::receive(ROOM))?),
+            false => tolerate(self.rig.try_post(end, Op::recv(ROOM))?),
         }
     }
 

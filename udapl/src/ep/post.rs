@@ -76,7 +76,7 @@ impl Action {
         };
         Ok(match self {
             Self::Send => (Post::send(source()?), None),
-            Self::Receive => (Post::receive(sink()?), None),
+            Self::Receive => (Post::recv(sink()?), None),
             Self::Write { target, immediate: None } => {
                 (Post::write(source()?, remote(target)), None)
             }
@@ -142,7 +142,7 @@ impl State {
         for post in &mut self.waiting {
             // If its LMR has gone since, no message fits it, and the memory is left alone.
             let buffers = lmr::buffers(&post.segments, self.config.pz_handle(), Use::Written);
-            let receive = Post::receive(buffers.unwrap_or_else(|_| Buffers::new()));
+            let receive = Post::recv(buffers.unwrap_or_else(|_| Buffers::new()));
             connection.post(receive.cookie(post.cookie).flags(post.flags))?;
             post.handed_over = true;
         }

@@ -52,7 +52,7 @@ fn retries_back_off_and_end_at_the_deadline() {
             break expired;
         }
     };
-    assert_eq!((expired, bench.now - start), ((0, Error::Timeout), TIMEOUT));
+    assert_eq!((expired, bench.now - start), ((0, Error::TimedOut), TIMEOUT));
     assert!(times.len() >= 7);
     for (pair, least) in times.windows(2).zip([100, 200, 400, 800, 1000, 1000, 1000]) {
         assert!((least..least * 5 / 4).contains(&(pair[1] - pair[0]).as_millis()));
@@ -94,7 +94,7 @@ fn each_kind_of_bad_reply_is_retried_and_then_named() {
         (&cut(119), Error::TruncatedReply { length: 119, needed: 120 }),
         (&cut(30), Error::TruncatedReply { length: 30, needed: 56 }),
         (&cut(16), Error::TruncatedReply { length: 16, needed: 56 }),
-        (&cut(15), Error::Timeout),
+        (&cut(15), Error::TimedOut),
     ];
     for (spoil, error) in cases {
         let mut bench = Bench::new(1, 1);

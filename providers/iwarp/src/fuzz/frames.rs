@@ -267,7 +267,7 @@ pub fn frames(input: &[u8]) {
                 let (kind, len) = (choices.byte() % 5, choices.size());
                 let remote = RemoteRegion::from_raw(0, 1, len as u64);
                 let post = match kind {
-                    0 => Post::receive([buffer(len / 2), buffer(len / 2)]),
+                    0 => Post::recv([buffer(len / 2), buffer(len / 2)]),
                     1 => Post::read(buffer(len), remote),
                     2 => Post::send([buffer(len), buffer(1)]),
                     3 => Post::write_immediate(buffer(len), remote, 1),

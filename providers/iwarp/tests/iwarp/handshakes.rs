@@ -113,7 +113,7 @@ fn addresses_and_ports_that_cannot_work_are_refused_at_the_call() {
 #[track_caller]
 fn expect_report(node: &Node, code: u32) {
     let Event::Async(event) = node.event() else { panic!("expected an async event") };
-    assert_eq!((event.kind(), event.code()), (AsyncKind::InvalidRequest, code));
+    assert_eq!((event.kind(), event.vendor_code()), (AsyncKind::InvalidRequest, code));
 }
 
 #[test]

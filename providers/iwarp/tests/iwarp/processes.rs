@@ -93,7 +93,10 @@ fn a_listener_without_descriptors_neither_spins_nor_dies() {
         let mut attempts = 0;
         while attempts < 4 {
             let Event::Async(event) = server.event() else { panic!("expected an async event") };
-            assert_eq!((event.kind(), event.code()), (AsyncKind::Other, libc::EMFILE as u32));
+            assert_eq!(
+                (event.kind(), event.vendor_code()),
+                (AsyncKind::Other, libc::EMFILE as u32)
+            );
             attempts += event.count();
         }
         assert!(started.elapsed() >= Duration::from_millis(100), "it did not rest between them");

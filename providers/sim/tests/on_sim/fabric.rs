@@ -246,7 +246,7 @@ fn stormy(seed: u64, withhold: bool) -> Outcome<Vec<Report>> {
     let mut heard = told(&rig.server.evd);
     heard.retain(|event| event != "AccessViolation");
     assert_eq!(heard, [&expected[..], &["broken"]].concat());
-    Ok(rig.fabric.reports())
+    Ok(rig.fabric.take_reports())
 }
 
 /// The kinds of report that came before another kind, for one connection.

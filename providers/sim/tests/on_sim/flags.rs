@@ -65,7 +65,7 @@ fn quiet_events_queue_and_wake_nobody_until_a_loud_one() -> Outcome {
         client.post(empty(2, Flags::empty()))?;
         assert_eq!(ready(), [0]);
         for evd in evds {
-            let counted = evd.wait_for(2, Some(Duration::ZERO));
+            let counted = evd.wait_threshold(2, Some(Duration::ZERO));
             assert!(matches!(counted, Err(Error::InvalidArgument(_))));
             assert_eq!(told(evd).len(), 3);
         }
@@ -104,9 +104,9 @@ fn a_threshold_counts_completions_and_statistics_follow() -> Outcome {
     let ((client, server), evd) = (rig.connect()?, &rig.server.evd);
     rig.server.receive(&server, 0..40)?;
     rig.client.send(&client, 0..5)?;
-    let (first, more) = evd.wait_for(5, LONG)?;
+    let (first, more) = evd.wait_threshold(5, LONG)?;
     assert_eq!((&*describe(&first), more), ("Receive 0 Success", 4));
-    assert!(matches!(evd.wait_for(5, Some(Duration::from_millis(2))), Err(Error::TimedOut)));
+    assert!(matches!(evd.wait_threshold(5, Some(Duration::from_millis(2))), Err(Error::TimedOut)));
     assert_eq!((evd.statistics().depth, evd.statistics().high_water), (4, 5));
 
     rig.server.host.adapter().close();

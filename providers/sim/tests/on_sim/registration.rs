@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use dapl_evd::{Access, Error, Event, Post, Source};
+use std::io::Write;
+
+use dapl_evd::{Access, Buffers, Error, Event, Post, Segment, Source};
 use dapl_sim::Fabric;
 use memmap2::{MmapMut, MmapOptions};
 use rustix::{
@@ -14,7 +16,7 @@ use crate::rig::{Outcome, Rig, take_all, told};
 
 #[test]
 fn each_kind_of_bad_range_has_its_own_error() -> Outcome {
-    let (host, page) = (Fabric::new(0).host()?, page_size());
+    let (host, page) = (Fabric::new(0).new_host()?, page_size());
     let read_only = MmapMut::map_anon(page)?.make_read_only()?;
     let refusal = |start: *const u8, len| {
         let (zone, source) = (host.adapter().zone(), Source::Host { start: start.cast_mut(), len });
@@ -72,6 +74,23 @@ fn read_only_memory_is_sent_and_read_but_never_written() -> Outcome {
     client.post(Post::write(frozen, exposed.remote()))?;
     rig.fabric.run();
     assert_eq!(told(&rig.client.evd), ["Write 0 Failed(RemoteAccess)", "broken"]);
+    Ok(())
+}
+
+#[test]
+fn memory_comes_back_from_its_buffer_once_no_part_is_left() -> Outcome {
+    let host = Fabric::new(0).new_host()?;
+    let mut buffer = host.adapter().zone().register(vec![0_u8; 8])?.into_buffer()?;
+    buffer.clear();
+    write!(buffer, "{}", 123_456)?;
+    assert_eq!(buffer.write(b"789")?, 2);
+
+    let rest = buffer.split_off(4)?;
+    let parts = Buffers::from([buffer.into_region().unwrap_err().into_inner(), rest]);
+    let parts = parts.into_buffer().unwrap_err().into_inner();
+    let Some(Segment::Buffer(first)) = parts.into_segments().next() else { panic!("no buffer") };
+    assert_eq!(&first[..], b"1234");
+    assert_eq!(first.into_region()?.into_inner::<Vec<u8>>()?, b"12345678");
     Ok(())
 }
 

@@ -49,7 +49,7 @@ impl Side {
     }
 
     pub(crate) fn receive(&self, on: &Endpoint, cookies: impl IntoIterator<Item = u64>) -> Outcome {
-        let post = |cookie| Ok(on.post(Post::receive(self.pool.get()?).cookie(cookie))?);
+        let post = |cookie| Ok(on.post(Post::recv(self.pool.get()?).cookie(cookie))?);
         cookies.into_iter().try_for_each(post)
     }
 }
@@ -64,14 +64,14 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn on(fabric: Fabric) -> Outcome<Self> {
-        let (client, server) = (fabric.host()?, fabric.host()?);
+        let (client, server) = (fabric.new_host()?, fabric.new_host()?);
         Self::between(fabric, client, server)
     }
 
     /// A real-time rig whose server has the given kind of progress.
     pub(crate) fn live(progress: Progress) -> Outcome<Self> {
         let fabric = Fabric::real_time(0);
-        let (client, server) = (fabric.host()?, fabric.build_host().progress(progress).open()?);
+        let (client, server) = (fabric.new_host()?, fabric.build_host().progress(progress).open()?);
         Self::between(fabric, client, server)
     }
 

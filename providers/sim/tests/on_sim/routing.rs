@@ -71,7 +71,7 @@ impl Traffic {
             (3..120, Some(endpoint)) => {
                 let (count, buffer) =
                     (&mut self.posted[index][usize::from(receives)], side.message(0));
-                let post = if receives { Post::receive } else { Post::send };
+                let post = if receives { Post::recv } else { Post::send };
                 *count += u64::from(endpoint.post(post(buffer.unwrap()).cookie(*count)).is_ok());
             }
             _ => self.rig.fabric.advance(Duration::from_micros(self.rng.u64(..20))),

@@ -6,7 +6,7 @@ use crate::rig::{Outcome, Rig, each_seed, take_all, told};
 
 fn queue(rig: &Rig, depth: usize, notices: &Evd) -> Outcome<SharedQueue> {
     let adapter = rig.server.host.adapter();
-    Ok(adapter.shared_queue(adapter.zone(), depth, notices, 0)?)
+    Ok(adapter.shared_queue(notices).depth(depth).build()?)
 }
 
 fn fill(rig: &Rig, queue: &SharedQueue, cookies: std::ops::Range<u64>) -> Outcome {

@@ -111,7 +111,7 @@ fn the_lower_read_depth_of_the_two_sides_holds() -> Outcome {
         rig.fabric.run();
         assert!(memory.word(0)?.load(SeqCst) <= 2);
         let fetched = |fact: &Fact| matches!(fact, Fact::Request(..));
-        assert_eq!(rig.fabric.reports().iter().filter(|it| fetched(&it.fact)).count(), 2);
+        assert_eq!(rig.fabric.take_reports().iter().filter(|it| fetched(&it.fact)).count(), 2);
         Ok(())
     })
 }

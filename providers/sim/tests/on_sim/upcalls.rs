@@ -194,7 +194,7 @@ fn one_connection_has_one_call_at_a_time_across_evds_and_switches() -> Outcome {
         });
         for cookie in 0..MESSAGES {
             for endpoint in [&client, &server] {
-                endpoint.post(Post::receive(Buffers::new()).cookie(cookie))?;
+                endpoint.post(Post::recv(Buffers::new()).cookie(cookie))?;
                 endpoint.post(Post::send(Buffers::new()).cookie(cookie))?;
             }
         }

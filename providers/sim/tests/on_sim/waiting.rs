@@ -35,7 +35,7 @@ fn another_thread_that_takes_completions_makes_room() -> Outcome {
     for progress in MODES {
         let rig = Rig::live(progress)?;
         let (adapter, pool) = (rig.server.host.adapter(), rig.server.host.adapter().pool(2, 8)?);
-        let shared = adapter.shared_queue(adapter.zone(), 1, &rig.requests, 0)?;
+        let shared = adapter.shared_queue(&rig.requests).depth(1).build()?;
         let narrow = rig.server.endpoint().request_depth(1).shared_queue(&shared);
         let (client, server) = rig.connect_as(rig.client.endpoint(), narrow)?;
         rig.client.receive(&client, 0..ROUNDS)?;
@@ -63,7 +63,7 @@ fn a_wait_that_times_out_gives_its_buffer_back() -> Outcome {
     let (adapter, endpoint) =
         (rig.server.host.adapter(), rig.server.endpoint().request_depth(1).build()?);
     let (pool, shared) =
-        (adapter.pool(1, 8)?, adapter.shared_queue(adapter.zone(), 1, &rig.requests, 0)?);
+        (adapter.pool(1, 8)?, adapter.shared_queue(&rig.requests).depth(1).build()?);
     endpoint.send(Buffers::new())?;
     shared.recv(Buffers::new(), 0)?;
     let (error, post) =

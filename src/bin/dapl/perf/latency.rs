@@ -28,7 +28,7 @@ impl Player<'_> {
     #[inline]
     fn hit(&self, next: Post, spent: Buffers) -> Result<Post> {
         self.link.post(next)?;
-        self.link.post(Post::receive(spent))?;
+        self.link.post(Post::recv(spent))?;
         Ok(quiet_send(self.message.clone()))
     }
 
@@ -51,7 +51,7 @@ impl Player<'_> {
         }
         let answer = self.catch()?;
         observe(&answer)?;
-        self.link.post(Post::receive(answer))
+        self.link.post(Post::recv(answer))
     }
 }
 

@@ -87,7 +87,7 @@ impl Sender<'_> {
             let tally = self.link.next()?.into_buffers();
             let decoded = tally.as_slice().and_then(Tally::decode);
             self.arrived = decoded.context("the peer sent a malformed tally")?;
-            self.link.post(Post::receive(tally))?;
+            self.link.post(Post::recv(tally))?;
         }
         Ok(())
     }
@@ -144,7 +144,7 @@ pub(super) fn receive(
                     check(&arrived)?;
                 }
             }
-            posts.push(Post::receive(arrived));
+            posts.push(Post::recv(arrived));
         }
         link.post_all(&mut posts)?;
         if marked || tally.messages - told >= step {

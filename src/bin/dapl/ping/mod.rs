@@ -124,7 +124,7 @@ struct Client<'a> {
 impl<'a> Client<'a> {
     fn new(args: &'a Args, adapter: &Adapter, evd: &Evd) -> Result<Self> {
         let (endpoint, pool) = (adapter.endpoint(evd).build()?, adapter.pool(2, args.size.max(1))?);
-        endpoint.post(Post::receive(pool.get()?).cookie(1))?;
+        endpoint.post(Post::recv(pool.get()?).cookie(1))?;
         Ok(Self {
             args,
             endpoint,
@@ -181,7 +181,7 @@ impl<'a> Client<'a> {
         let bytes = echo.as_slice().filter(|bytes| bytes.len() == self.args.size);
         let intact = bytes.is_some_and(|bytes| pattern::matches(bytes, self.echoed));
         ensure!(intact, "the echo of message {} differs from what was sent", self.echoed);
-        self.post(Post::receive(echo).cookie(self.echoed + 1))
+        self.post(Post::recv(echo).cookie(self.echoed + 1))
     }
 
     fn post(&self, post: Post) -> Result<()> {

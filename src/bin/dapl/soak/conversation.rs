@@ -226,7 +226,7 @@ impl Conversation {
     }
 
     fn listen(&mut self) -> Result<()> {
-        self.post(OperationKind::Receive, Post::receive(self.pool.get()?), false)
+        self.post(OperationKind::Receive, Post::recv(self.pool.get()?), false)
     }
 
     fn speak(&mut self) -> Result<()> {

@@ -49,7 +49,7 @@ pub(crate) struct Args {
     #[arg(short = 't', long, default_value = "10", value_parser = args::time)]
     seconds: Duration,
     /// Seeds the traffic and the torments, though not the timing [default: random]
-    #[arg(long)]
+    #[arg(long, value_parser = args::seed)]
     seed: Option<u64>,
     #[arg(long, hide = true)]
     attached: bool,

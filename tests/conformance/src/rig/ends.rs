@@ -127,7 +127,7 @@ impl Rig {
 
     /// Sends one message of `len` bytes, and waits for both of its completions.
     pub fn exchange(&mut self, from: End, to: End, len: usize) -> Checked {
-        let receive = self.post(to, Op::receive(len))?;
+        let receive = self.post(to, Op::recv(len))?;
         let send = self.post(from, Op::send(len))?;
         self.all_succeed([send, receive])
     }

@@ -41,6 +41,7 @@ pub struct Queue(pub(super) usize);
 
 /// What the rig does for an EVD while it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Attention {
     /// Drives its lanes and takes its events.
     Reading,
@@ -158,8 +159,13 @@ impl Rig {
     /// Makes a shared receive queue, which the host's later endpoints use.
     pub fn share(&mut self, host: Host, depth: usize) -> Checked<SharedQueue> {
         let errors = self.evd(self.route(host, StreamKind::Errors));
-        let queue =
-            self.adapter(host).shared_queue(self.zone(host), depth, errors, host.0 as u64)?;
+        let queue = self
+            .adapter(host)
+            .shared_queue(errors)
+            .zone(self.zone(host))
+            .depth(depth)
+            .token(host.0 as u64)
+            .build()?;
         Ok(self.hosts[host.0].shared.insert(queue).clone())
     }
 

@@ -31,6 +31,7 @@ pub(crate) type Opener = Arc<dyn Fn(Progress) -> Result<Adapter> + Send + Sync>;
 
 /// How a host's streams are spread over EVDs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Layout {
     /// One EVD takes everything.
     Merged,

@@ -43,7 +43,7 @@ impl Op {
     }
 
     /// Receives up to `len` bytes.
-    pub fn receive(len: usize) -> Self {
+    pub fn recv(len: usize) -> Self {
         Self::new(Action::Receive, len)
     }
 
@@ -113,7 +113,7 @@ impl Action {
     pub(super) fn into_post(self, buffers: Buffers) -> Post {
         match self {
             Self::Send => Post::send(buffers),
-            Self::Receive => Post::receive(buffers),
+            Self::Receive => Post::recv(buffers),
             Self::Write(target, None) => Post::write(buffers, target),
             Self::Write(target, Some(value)) => Post::write_immediate(buffers, target, value),
             Self::Read(source) => Post::read(buffers, source),

@@ -87,7 +87,7 @@ impl Rig {
 
     /// Posts a receive of `len` bytes to the host's shared queue, which may refuse it.
     pub fn post_shared(&mut self, host: Host, len: usize) -> Checked<Result<u64>> {
-        let (cookie, post) = self.prepare(host, Op::receive(len))?;
+        let (cookie, post) = self.prepare(host, Op::recv(len))?;
         let queue = self.hosts[host.0].shared.as_ref();
         let queue = queue.ok_or_else(|| Failure::new("the host has no shared queue"))?;
         if let Err(refused) = queue.recv(post.into_buffers(), cookie) {

@@ -54,7 +54,7 @@ fn trespass_on(
     right: Access,
     on: RemoteRegion,
 ) -> Checked {
-    let behind = rig.post(server, Op::receive(8))?;
+    let behind = rig.post(server, Op::recv(8))?;
     // Only a fence keeps a send behind a read: siw checks the key when it comes to answer.
     let fence = if right == Access::REMOTE_READ { Flags::FENCE } else { Flags::empty() };
     let (posts, _) =

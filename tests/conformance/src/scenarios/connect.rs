@@ -130,8 +130,7 @@ fn no_listener(rig: &mut Rig) -> Checked {
     let (bystander, its_peer) = rig.pair()?;
     let vacant = (rig.adapter(SERVER).info().address, rig.listen(SERVER, 1)?.qualifier());
     let client = rig.endpoint(CLIENT)?;
-    let posts =
-        rig.post_many(client, 6, |n| if n % 2 == 0 { Op::receive(8) } else { Op::send(8) })?;
+    let posts = rig.post_many(client, 6, |n| if n % 2 == 0 { Op::recv(8) } else { Op::send(8) })?;
     rig.dial(client, vacant, &[])?;
     must_be!(rig.ends_in(client, &[Change::Refused])?.cause, Some(_));
     rig.all_flush(posts)?;
@@ -186,7 +185,7 @@ fn full_backlog(rig: &mut Rig) -> Checked {
 /// Accepts a request whose client has gone. The accept may not find that out before it succeeds.
 fn accept_in_vain(rig: &mut Rig, client: End, incoming: Incoming) -> Checked {
     let server = rig.endpoint_with(SERVER, |it| it.connect_timeout(SHORT))?;
-    let receive = rig.post(server, Op::receive(8))?;
+    let receive = rig.post(server, Op::recv(8))?;
     rig.accept(incoming, client, server, &[])?;
     rig.ends_in(server, &[Change::AcceptFailed, Change::Disconnected, Change::Broken])?;
     rig.all_flush([receive])
@@ -195,7 +194,7 @@ fn accept_in_vain(rig: &mut Rig, client: End, incoming: Incoming) -> Checked {
 fn timeout(rig: &mut Rig) -> Checked {
     let listening = rig.listening(SERVER)?;
     let client = rig.endpoint_with(CLIENT, |it| it.connect_timeout(SHORT))?;
-    let receive = rig.post(client, Op::receive(8))?;
+    let receive = rig.post(client, Op::recv(8))?;
     rig.dial(client, listening, &[])?;
     rig.ends_in(client, &[Change::TimedOut])?;
     rig.all_flush([receive])?;
@@ -205,7 +204,7 @@ fn timeout(rig: &mut Rig) -> Checked {
 
 fn abandoned(rig: &mut Rig) -> Checked {
     let (client, incoming) = request(rig, &[])?;
-    let posts = [rig.post(client, Op::receive(8))?, rig.post(client, Op::send(8))?];
+    let posts = [rig.post(client, Op::recv(8))?, rig.post(client, Op::send(8))?];
     rig.disconnect(client, Disconnect::Graceful);
     rig.ends_in(client, &[Change::Disconnected])?;
     rig.all_flush(posts)?;
@@ -255,7 +254,7 @@ fn many(rig: &mut Rig) -> Checked {
         let client =
             named.ok_or_else(|| Failure::new("a request came twice, or with other data"))?;
         let server = rig.endpoint_with(SERVER, |it| it.request_depth(1).receive_depth(1))?;
-        posts.push(rig.post(server, Op::receive(100))?);
+        posts.push(rig.post(server, Op::recv(100))?);
         rig.accept(incoming, client, server, &[])?;
     }
     rig.all_succeed(posts)
@@ -264,7 +263,7 @@ fn many(rig: &mut Rig) -> Checked {
 fn churn(rig: &mut Rig) -> Checked {
     for round in 0..12 {
         let (client, server) = rig.pair()?;
-        rig.post(server, Op::receive(64))?;
+        rig.post(server, Op::recv(64))?;
         rig.post(client, Op::send(64))?;
         // Not waited for, so that the next connection starts while this one ends.
         rig.drop_endpoint(if round % 2 == 0 { client } else { server });

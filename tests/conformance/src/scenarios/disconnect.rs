@@ -29,7 +29,7 @@ fn without_deadline(rig: &mut Rig, host: Host) -> Checked<End> {
 fn graceful(rig: &mut Rig) -> Checked {
     let ((first, its_server), (second, other_server)) = (rig.pair()?, rig.pair()?);
     for (leaving, staying) in [(first, its_server), (other_server, second)] {
-        let receives = rig.post_many(staying, 8, |_| Op::receive(20_000))?;
+        let receives = rig.post_many(staying, 8, |_| Op::recv(20_000))?;
         let sends = rig.post_many(leaving, 8, |_| Op::send(20_000))?;
         rig.disconnect(leaving, Disconnect::Graceful);
         let late = rig.try_post(leaving, Op::send(1))?;
@@ -72,8 +72,8 @@ fn stall(rig: &mut Rig, client: End) -> Checked {
     let (server, len) = (rig.endpoint(stopped)?, large(rig) / 4);
     rig.connect(client, server)?;
     rig.attend(stopped, Attention::Absent)?;
-    rig.post_many(server, 2, |_| Op::receive(len))?;
-    rig.post(client, Op::receive(8))?;
+    rig.post_many(server, 2, |_| Op::recv(len))?;
+    rig.post(client, Op::recv(8))?;
     rig.post_many(client, 2, |_| Op::send(len)).map(drop)
 }
 
@@ -103,7 +103,7 @@ fn dead_peer(rig: &mut Rig) -> Checked {
     let (bystander, its_peer) = rig.pair()?;
     let doomed = rig.open_host(rig.mode().progress)?;
     let (client, _) = rig.pair_to(doomed)?;
-    let receives = rig.post_many(client, 4, |_| Op::receive(8))?;
+    let receives = rig.post_many(client, 4, |_| Op::recv(8))?;
     rig.adapter(doomed).close();
     rig.ends_in(client, GONE)?;
     rig.all_flush(receives)?;

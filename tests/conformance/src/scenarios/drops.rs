@@ -29,8 +29,8 @@ scenarios! {
 
 fn endpoint(rig: &mut Rig) -> Checked {
     let (client, server) = rig.pair()?;
-    let ours = rig.post_many(client, 4, |_| Op::receive(8))?;
-    let theirs = rig.post_many(server, 4, |_| Op::receive(8))?;
+    let ours = rig.post_many(client, 4, |_| Op::recv(8))?;
+    let theirs = rig.post_many(server, 4, |_| Op::recv(8))?;
     rig.drop_endpoint(client);
     rig.ends_in(client, &[Change::Disconnected])?;
     rig.ends_in(server, GONE)?;
@@ -64,7 +64,7 @@ fn busy_client(rig: &mut Rig, alive: &Arc<()>) -> Checked<(Vec<Box<dyn Any>>, En
     let pool = adapter.zone().register(memory)?.into_pool(64)?;
     let client = adapter.endpoint(&evd).request_depth(4).receive_depth(4).build()?;
     let (server, (address, qualifier)) = (rig.endpoint(SERVER)?, rig.listening(SERVER)?);
-    let receives = rig.post_many(server, 4, |_| Op::receive(64))?;
+    let receives = rig.post_many(server, 4, |_| Op::recv(64))?;
     (0..4).try_for_each(|_| -> Checked { Ok(client.recv(pool.get()?)?) })?;
     client.send(pool.copy_of(b"first")?)?;
 
@@ -110,7 +110,7 @@ fn unread(rig: &mut Rig) -> Checked {
 
 fn adapter_closed(rig: &mut Rig) -> Checked {
     let ((client, server), listening) = (rig.pair()?, rig.listening(SERVER)?);
-    let receives = rig.post_many(server, 4, |_| Op::receive(8))?;
+    let receives = rig.post_many(server, 4, |_| Op::recv(8))?;
     let queue = rig.new_queue(4);
     rig.split(server, StreamKind::Receives, queue)?;
     let waiter = Waiter::on(rig, queue, |evd, limit| evd.wait(limit));
@@ -155,7 +155,7 @@ fn cancel(
 fn cancelled_receive(rig: &mut Rig) -> Checked {
     cancel(rig, |rig, (client, server), buffer| {
         let len = buffer.capacity();
-        rig.post(client, Op::receive(0).using(buffer))?;
+        rig.post(client, Op::recv(0).using(buffer))?;
         rig.post(server, Op::send(len)).map(drop)
     })
 }

@@ -29,7 +29,7 @@ fn overrun(rig: &mut Rig) -> Checked {
     let ((client, server), (bystander, its_peer)) = (rig.pair()?, rig.pair()?);
     let small = rig.new_queue(4);
     rig.split(server, StreamKind::Receives, small)?;
-    let receives = rig.post_many(server, 64, |_| Op::receive(32))?;
+    let receives = rig.post_many(server, 64, |_| Op::recv(32))?;
     rig.post_many(client, 64, |_| Op::send(32))?;
     rig.poll_until("64 completions to be queued", |rig| rig.evd(small).len() == 64)?;
     must_be!(rig.evd(small).post(1), Err(Error::QueueFull { capacity: 4 }));
@@ -41,12 +41,15 @@ fn overrun(rig: &mut Rig) -> Checked {
 fn threshold(rig: &mut Rig) -> Checked {
     let ((client, server), queue) = (rig.pair()?, rig.new_queue(8));
     rig.split(server, StreamKind::Receives, queue)?;
-    rig.post_many(server, 8, |_| Op::receive(8))?;
+    rig.post_many(server, 8, |_| Op::recv(8))?;
     rig.post_many(client, 7, |_| Op::send(8))?;
     rig.poll_until("7 completions to be queued", |rig| rig.evd(queue).len() == 7)?;
-    must_be!(rig.evd(queue).wait_for(8, Some(Duration::from_millis(1))), Err(Error::TimedOut));
+    must_be!(
+        rig.evd(queue).wait_threshold(8, Some(Duration::from_millis(1))),
+        Err(Error::TimedOut)
+    );
 
-    let waiter = Waiter::on(rig, queue, |evd, limit| evd.wait_for(8, limit));
+    let waiter = Waiter::on(rig, queue, |evd, limit| evd.wait_threshold(8, limit));
     rig.perform(client, Op::send(8))?;
     let (event, left) = waiter.released(rig)?;
     must_be!(left, 7);
@@ -56,8 +59,8 @@ fn threshold(rig: &mut Rig) -> Checked {
 fn split_and_merge(rig: &mut Rig) -> Checked {
     let ((client, server), [whole, part]) = (rig.pair()?, [(); 2].map(|()| rig.new_queue(4)));
     StreamKind::ALL.into_iter().try_for_each(|kind| rig.split(server, kind, whole))?;
-    rig.post_many(client, 8, |_| Op::receive(8))?;
-    let (receives, mut order) = (rig.post_many(server, 12, |_| Op::receive(8))?, Vec::new());
+    rig.post_many(client, 8, |_| Op::recv(8))?;
+    let (receives, mut order) = (rig.post_many(server, 12, |_| Op::recv(8))?, Vec::new());
     let queued = |rig: &mut Rig, count| {
         rig.poll_until("the next completion", |rig| rig.evd(whole).len() == count)
     };
@@ -102,7 +105,7 @@ fn under_traffic(rig: &mut Rig) -> Checked {
             Ok::<(), Error>(())
         });
         let traffic = (0..4).try_for_each(|_| {
-            let receives = rig.post_many(server, 50, |_| Op::receive(64))?;
+            let receives = rig.post_many(server, 50, |_| Op::recv(64))?;
             let sends = rig.post_many(client, 50, |n| Op::send(n + 1))?;
             rig.all_succeed([sends, receives].concat())
         });

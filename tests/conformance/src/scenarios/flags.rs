@@ -22,7 +22,7 @@ scenarios! {
 fn suppress(rig: &mut Rig) -> Checked {
     let client = rig.endpoint_with(CLIENT, |it| it.request_depth(4))?;
     let (server, pool) = (rig.endpoint(SERVER)?, rig.zone(CLIENT).pool(4, 8)?);
-    let receives = rig.post_many(server, 32, |_| Op::receive(8))?;
+    let receives = rig.post_many(server, 32, |_| Op::recv(8))?;
     rig.connect(client, server)?;
     for n in 0..32_u64 {
         // A suppressed success frees its slot before it drops its buffer.
@@ -66,11 +66,11 @@ impl Watch {
 fn unsignalled(rig: &mut Rig) -> Checked {
     let (client, server) =
         (rig.endpoint_with(CLIENT, |it| it.unsignalled(true))?, rig.endpoint(SERVER)?);
-    rig.post_many(server, 2, |_| Op::receive(8))?;
+    rig.post_many(server, 2, |_| Op::recv(8))?;
     rig.connect(client, server)?;
     let watch = Watch::new(rig, client, StreamKind::Requests)?;
     must_be!(
-        rig.evd(watch.queue).wait_for(2, Some(rig.patience())),
+        rig.evd(watch.queue).wait_threshold(2, Some(rig.patience())),
         Err(Error::InvalidArgument(_))
     );
     rig.post(client, Op::send(8).flags(Flags::UNSIGNALLED))?;
@@ -82,7 +82,7 @@ fn unsignalled(rig: &mut Rig) -> Checked {
 fn solicited(rig: &mut Rig) -> Checked {
     let (client, server) =
         (rig.endpoint(CLIENT)?, rig.endpoint_with(SERVER, |it| it.solicited_only(true))?);
-    rig.post_many(server, 2, |_| Op::receive(8))?;
+    rig.post_many(server, 2, |_| Op::recv(8))?;
     rig.connect(client, server)?;
     let watch = Watch::new(rig, server, StreamKind::Receives)?;
     rig.post(client, Op::send(8))?;

@@ -58,7 +58,7 @@ fn workers(rig: &mut Rig) -> Checked {
         workers.push((client, thread::spawn(move || echo(&endpoint, &evd, patience))));
     }
     for &(client, _) in &workers {
-        posts.extend(rig.post_many(client, MESSAGES, |_| Op::receive(64))?);
+        posts.extend(rig.post_many(client, MESSAGES, |_| Op::recv(64))?);
         posts.extend(rig.post_many(client, MESSAGES, |n| Op::send(n + 1))?);
     }
     rig.all_succeed(posts)?;

@@ -117,8 +117,7 @@ fn exact_errors(rig: &mut Rig) -> Checked {
 fn read_only(rig: &mut Rig) -> Checked {
     let ((client, server), bytes) = (rig.pair()?, pattern(1, 5000));
     let source = rig.zone(CLIENT).register_read_only(Sealed::holding(&bytes)?)?;
-    let posts =
-        [rig.post(server, Op::receive(5000))?, rig.post(client, Op::send(0).using(source))?];
+    let posts = [rig.post(server, Op::recv(5000))?, rig.post(client, Op::send(0).using(source))?];
     rig.all_succeed(posts)?;
     if declares(rig, Capabilities::READ) {
         let source = rig.zone(SERVER).expose_read_only(Sealed::holding(&bytes)?)?;

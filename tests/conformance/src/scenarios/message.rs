@@ -33,7 +33,7 @@ fn sizes(rig: &mut Rig) -> Checked {
     let edges = [8, 64, 256, 1024, 4096, 65_535].into_iter().flat_map(|edge| edge - 1..=edge + 1);
     for len in (0..5).chain(edges) {
         rig.exchange(client, server, len)?;
-        let posts = [rig.post(client, Op::receive(len + 9))?, rig.post(server, Op::send(len))?];
+        let posts = [rig.post(client, Op::recv(len + 9))?, rig.post(server, Op::send(len))?];
         rig.all_succeed(posts)?;
     }
     Ok(())
@@ -42,7 +42,7 @@ fn sizes(rig: &mut Rig) -> Checked {
 fn large_both_ways(rig: &mut Rig) -> Checked {
     let ((client, server), mut posts) = (rig.pair()?, Vec::new());
     let lengths = [large(rig), 3];
-    for op in [Op::receive, Op::send] {
+    for op in [Op::recv, Op::send] {
         for end in [client, server] {
             posts.extend(rig.post_many(end, lengths.len(), |n| op(lengths[n]))?);
         }
@@ -69,7 +69,7 @@ fn segments(rig: &mut Rig) -> Checked {
         [front, &[back.iter().sum()]].concat()
     };
     for (gather, scatter) in cases {
-        let receive = rig.post(server, Op::receive(0).segments(within_limit(scatter)))?;
+        let receive = rig.post(server, Op::recv(0).segments(within_limit(scatter)))?;
         let send = rig.post(client, Op::send(0).segments(within_limit(gather)))?;
         rig.all_succeed([send, receive])?;
     }
@@ -79,7 +79,7 @@ fn segments(rig: &mut Rig) -> Checked {
 fn frozen(rig: &mut Rig) -> Checked {
     let (client, server) = rig.pair()?;
     let source = rig.zone(CLIENT).register(pattern(1, 4096))?.freeze();
-    let mut posts = rig.post_many(server, 16, |_| Op::receive(256))?;
+    let mut posts = rig.post_many(server, 16, |_| Op::recv(256))?;
     for at in 0..16 {
         let slice = Buffers::from(source.slice(at * 101..at * 101 + 256)?);
         posts.push(rig.post(client, Op::send(0).using(slice))?);
@@ -92,9 +92,9 @@ fn too_long(rig: &mut Rig) -> Checked {
     let mut short = rig.buffer(SERVER, 256)?;
     short.fill(0xEE);
     let beyond = short.split_off(100)?;
-    let before = rig.post_many(server, 2, |_| Op::receive(200))?;
-    let culprit = rig.post(server, Op::receive(0).using(short))?;
-    let after = rig.post_many(server, 2, |_| Op::receive(200))?;
+    let before = rig.post_many(server, 2, |_| Op::recv(200))?;
+    let culprit = rig.post(server, Op::recv(0).using(short))?;
+    let after = rig.post_many(server, 2, |_| Op::recv(200))?;
     let (sends, _) = rig.post_batch(client, Vec::from([200, 200, 101, 50].map(Op::send)))?;
 
     rig.all_succeed(before)?;
@@ -113,7 +113,7 @@ fn late_receive(rig: &mut Rig) -> Checked {
     let (client, server) = rig.pair()?;
     let sends = rig.post_many(client, 4, |n| Op::send(10 + n))?;
     rig.linger()?;
-    (0..sends.len()).try_for_each(|_| rig.perform(server, Op::receive(64)).map(drop))?;
+    (0..sends.len()).try_for_each(|_| rig.perform(server, Op::recv(64)).map(drop))?;
     rig.all_succeed(sends)
 }
 
@@ -135,7 +135,7 @@ fn no_receive(rig: &mut Rig) -> Checked {
 
 fn delivered(rig: &mut Rig) -> Checked {
     let (client, server) = rig.pair()?;
-    let receives = rig.post_many(server, 8, |_| Op::receive(200))?;
+    let receives = rig.post_many(server, 8, |_| Op::recv(200))?;
     let sends = rig.post_many(client, 8, |_| Op::send(200))?;
     rig.all_succeed(sends)?;
     rig.disconnect(client, Disconnect::Abrupt);

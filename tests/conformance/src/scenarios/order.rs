@@ -30,7 +30,7 @@ fn fifo(rig: &mut Rig) -> Checked {
     let ((client, server), mut posts) = (rig.pair()?, Vec::new());
     // A long message now and then tempts a transport to let the short ones pass it.
     let size = |n: usize| if n % 25 == 3 { 20_000 } else { n * 37 % 256 };
-    for op in [Op::receive, Op::send] {
+    for op in [Op::recv, Op::send] {
         for end in [client, server] {
             posts.extend(rig.post_many(end, 100, |n| op(size(n)))?);
         }
@@ -41,7 +41,7 @@ fn fifo(rig: &mut Rig) -> Checked {
 fn established_first(rig: &mut Rig) -> Checked {
     for _ in 0..4 {
         let (client, server) = (rig.endpoint(CLIENT)?, rig.endpoint(SERVER)?);
-        let receives = rig.post_many(server, 4, |_| Op::receive(64))?;
+        let receives = rig.post_many(server, 4, |_| Op::recv(64))?;
         let sends = rig.post_many(client, 4, |_| Op::send(64))?;
         rig.introduce(client, server)?;
         rig.all_succeed([sends, receives].concat())?;
@@ -53,7 +53,7 @@ fn final_last(rig: &mut Rig) -> Checked {
     let depth = rig.info().limits.queue_depth.min(1008);
     let client = rig.endpoint_with(CLIENT, |it| it.request_depth(depth))?;
     let server = rig.endpoint_with(SERVER, |it| it.receive_depth(depth))?;
-    let mut receives = rig.post_many(server, depth, |_| Op::receive(16))?;
+    let mut receives = rig.post_many(server, depth, |_| Op::recv(16))?;
     let spare = receives.split_off(depth - 8);
     rig.connect(client, server)?;
     rig.attend(SERVER, Attention::Driving)?;
@@ -73,7 +73,7 @@ fn final_last(rig: &mut Rig) -> Checked {
 fn early_disconnect(rig: &mut Rig) -> Checked {
     for how in [Disconnect::Graceful, Disconnect::Abrupt].repeat(2) {
         let (client, server) = (rig.endpoint(CLIENT)?, rig.endpoint(SERVER)?);
-        let receive = rig.post(server, Op::receive(8))?;
+        let receive = rig.post(server, Op::recv(8))?;
         rig.introduce(client, server)?;
         rig.established(client)?;
         rig.disconnect(client, how);
@@ -89,7 +89,7 @@ fn one_final(rig: &mut Rig) -> Checked {
     let ways = [Disconnect::Graceful, Disconnect::Abrupt];
     for round in 0..12 {
         let (client, server) = rig.pair()?;
-        rig.post_many(server, 3, |_| Op::receive(8))?;
+        rig.post_many(server, 3, |_| Op::recv(8))?;
         rig.post_batch(client, Vec::from([8, 9, 8].map(Op::send)))?;
         // Each round lets the failure get a little further first.
         for host in [SERVER, CLIENT].into_iter().take(round / 4) {
@@ -109,7 +109,7 @@ fn nothing_after(rig: &mut Rig) -> Checked {
     for end in [client, server] {
         rig.ends_in(end, &[Change::Disconnected])?;
         must_be!(rig.try_post(end, Op::send(8))?, Err(Error::WrongState(State::Ended)));
-        must_be!(rig.try_post(end, Op::receive(8))?, Err(Error::WrongState(State::Ended)));
+        must_be!(rig.try_post(end, Op::recv(8))?, Err(Error::WrongState(State::Ended)));
         rig[end].disconnect(Disconnect::Abrupt);
     }
     rig.linger()
@@ -120,7 +120,7 @@ fn across_evds(rig: &mut Rig) -> Checked {
     let (requests, receives) = (rig.new_queue(4), rig.new_queue(4));
     rig.split(server, StreamKind::Requests, requests)?;
     rig.split(server, StreamKind::Receives, receives)?;
-    for op in [Op::receive, Op::send] {
+    for op in [Op::recv, Op::send] {
         rig.post_many(client, 20, |_| op(64))?;
         rig.post_many(server, 20, |_| op(64))?;
     }
@@ -136,12 +136,12 @@ fn stale_endpoint(rig: &mut Rig) -> Checked {
     for _ in 0..4 {
         let (client, old) = rig.pair()?;
         rig.attend(SERVER, Attention::Driving)?;
-        rig.post_many(old, 8, |_| Op::receive(64))?;
+        rig.post_many(old, 8, |_| Op::recv(64))?;
         rig.perform(client, Op::send(64))?;
         rig.post_many(client, 4, |_| Op::send(64))?;
         rig.drop_endpoint(old);
         let (next_client, new) = (rig.endpoint(CLIENT)?, rig.endpoint(SERVER)?);
-        let posts = [rig.post(new, Op::receive(64))?, rig.post(next_client, Op::send(33))?];
+        let posts = [rig.post(new, Op::recv(64))?, rig.post(next_client, Op::send(33))?];
         rig.attend(SERVER, Attention::Reading)?;
         rig.connect(next_client, new)?;
         rig.all_succeed(posts)?;

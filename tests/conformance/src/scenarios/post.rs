@@ -26,8 +26,8 @@ fn every_third_suppressed(n: usize) -> Op {
 
 fn flushed(rig: &mut Rig) -> Checked {
     let (client, server) = rig.pair()?;
-    rig.post_many(server, 50, |_| Op::receive(200))?;
-    let receives = rig.post_many(client, 50, |_| Op::receive(200))?;
+    rig.post_many(server, 50, |_| Op::recv(200))?;
+    let receives = rig.post_many(client, 50, |_| Op::recv(200))?;
     rig.post_many(client, 50, every_third_suppressed)?;
     rig.disconnect(client, Disconnect::Abrupt);
     rig.ends_in(client, &[Change::Disconnected])?;
@@ -37,7 +37,7 @@ fn flushed(rig: &mut Rig) -> Checked {
 
 fn unconnected(rig: &mut Rig) -> Checked {
     let end = rig.endpoint(CLIENT)?;
-    let receives = rig.post_many(end, 4, |_| Op::receive(8))?;
+    let receives = rig.post_many(end, 4, |_| Op::recv(8))?;
     let sends = rig.post_many(end, 4, every_third_suppressed)?;
     rig.drop_endpoint(end);
     rig.all_flush([receives, sends].concat())
@@ -50,7 +50,7 @@ fn refused(rig: &mut Rig) -> Checked {
     let too_many = rig.try_post(client, Op::send(0).segments([4, 4]))?;
     must_be!(too_many, Err(Error::OutOfRange { what: Quantity::Segments, .. }));
     must_be!(rig.try_post(client, Op::send(0).using(foreign))?, Err(Error::WrongZone));
-    must_be!(rig.try_post(client, Op::receive(0).using(frozen))?, Err(Error::Frozen));
+    must_be!(rig.try_post(client, Op::recv(0).using(frozen))?, Err(Error::Frozen));
     let unasked = rig.try_post(client, Op::send(8).flags(Flags::UNSIGNALLED))?;
     must_be!(unasked, Err(Error::InvalidArgument(_)));
 
@@ -74,7 +74,7 @@ fn slots(rig: &mut Rig) -> Checked {
     let client = rig.endpoint_with(CLIENT, |it| it.request_depth(4))?;
     let server = rig.endpoint(SERVER)?;
     rig.connect(client, server)?;
-    let receives = rig.post_many(server, 5, |_| Op::receive(8))?;
+    let receives = rig.post_many(server, 5, |_| Op::recv(8))?;
     rig.attend(CLIENT, Attention::Driving)?;
     rig.post_many(client, 4, |_| Op::send(8))?;
     let requests = rig.route(CLIENT, StreamKind::Requests);
@@ -91,7 +91,7 @@ fn batch(rig: &mut Rig) -> Checked {
     rig.connect(client, server)?;
     // Several rounds, so that the transport's own queues wrap.
     for _ in 0..3 {
-        let (receives, _) = rig.post_batch(server, (0..32).map(|_| Op::receive(64)).collect())?;
+        let (receives, _) = rig.post_batch(server, (0..32).map(|_| Op::recv(64)).collect())?;
         let (sends, refusal) = rig.post_batch(client, (0..40).map(Op::send).collect())?;
         must_be!((sends.len(), &refusal), (32, Some(Error::QueueFull { .. })));
         rig.all_succeed([sends, receives].concat())?;

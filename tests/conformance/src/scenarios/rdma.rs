@@ -85,7 +85,7 @@ fn segments(rig: &mut Rig) -> Checked {
 fn immediate(rig: &mut Rig) -> Checked {
     let ((client, server), target) = (rig.pair()?, Target::new(rig, SERVER, 50_000)?);
     for (len, value, room) in [(50_000, 0x0102_0304, 0), (0, u32::MAX, 0), (9, 0, 64)] {
-        let receive = rig.post(server, Op::receive(room))?;
+        let receive = rig.post(server, Op::recv(room))?;
         let write = rig.post(client, Op::write_immediate(target.part(0, len)?, value))?;
         // The rig compares the receive's length and immediate data with the write's.
         rig.all_succeed([receive])?;
@@ -153,7 +153,7 @@ fn mixed_order(rig: &mut Rig) -> Checked {
     let (source, target) =
         (Target::new(rig, SERVER, large(rig) / 8)?, Target::new(rig, SERVER, 200)?);
     for _ in 0..4 {
-        let receive = rig.post(server, Op::receive(8))?;
+        let receive = rig.post(server, Op::recv(8))?;
         let ops = vec![
             Op::read(source.all()),
             Op::send(8),

@@ -48,7 +48,7 @@ fn many_endpoints(rig: &mut Rig) -> Checked {
     }
     pairs.iter().try_for_each(|&(_, server)| await_messages(rig, &receives, server, 20))?;
     must_be!((queue.available(), queue.outstanding()), (4, 4));
-    must_be!(rig.try_post(pairs[0].1, Op::receive(8))?, Err(Error::InvalidArgument(_)));
+    must_be!(rig.try_post(pairs[0].1, Op::recv(8))?, Err(Error::InvalidArgument(_)));
     Ok(())
 }
 

@@ -50,7 +50,7 @@ fn wakes(rig: &mut Rig, host: Host, sleep: fn(&Evd, Duration) -> Result<Event>) 
     let ((client, server), queue) = (rig.pair_to(host)?, rig.new_queue(4));
     rig.split(server, StreamKind::Receives, queue)?;
     rig.attend(host, Attention::Absent)?;
-    rig.post_many(server, PAUSES.len(), |_| Op::receive(8))?;
+    rig.post_many(server, PAUSES.len(), |_| Op::recv(8))?;
     let (evd, patience, (report, reports)) =
         (rig.evd(queue).clone(), rig.patience(), mpsc::channel());
     let bell = rig.bell()?;
@@ -147,7 +147,7 @@ fn upcall(rig: &mut Rig) -> Checked {
     rig.split(server, StreamKind::Receives, queue)?;
     let bell = rig.bell()?;
     rig.evd(queue).set_handler(Forward(forward, bell), Policy::Serial)?;
-    let receives = rig.post_many(server, 33, |_| Op::receive(64))?;
+    let receives = rig.post_many(server, 33, |_| Op::recv(64))?;
     rig.post_many(client, 32, |n| Op::send(n + 1))?;
     for _ in 0..32 {
         let completion = rig.until(format_args!("an upcall"), |_| calls.try_recv().ok())?;
@@ -163,7 +163,7 @@ fn stays_readable(rig: &mut Rig) -> Checked {
     let ((client, server), queue) = (rig.pair()?, rig.new_queue(4));
     let descriptor = rig.evd(queue).descriptor()?;
     rig.split(server, StreamKind::Receives, queue)?;
-    rig.post_many(server, 100, |_| Op::receive(8))?;
+    rig.post_many(server, 100, |_| Op::recv(8))?;
     rig.post_many(client, 100, |_| Op::send(8))?;
     rig.poll_until("100 completions to be queued", |rig| rig.evd(queue).len() == 100)?;
     for left in (1..=100).rev() {
@@ -188,7 +188,7 @@ fn idle(rig: &mut Rig) -> Checked {
         }
         Ok(())
     };
-    rig.post(server, Op::receive(8))?;
+    rig.post(server, Op::recv(8))?;
     goes_quiet(rig, "with a receive posted")?;
     rig.perform(client, Op::send(8))?;
     rig.exchange(server, client, 8)?;

@@ -23,7 +23,7 @@ fn a_transfer_fails_while_both_sides_disconnect() -> Outcome {
     on_many_seeds(|world, rig| {
         let (client, server) = rig.pair()?;
         world.client.fail_transfer(2, Fault::Transport);
-        rig.post_many(server, 4, |_| Op::receive(8))?;
+        rig.post_many(server, 4, |_| Op::recv(8))?;
         let sends = rig.post_many(client, 4, |_| Op::send(8))?;
         rig.disconnect(client, Disconnect::Graceful);
         rig.disconnect(server, Disconnect::Graceful);
@@ -57,7 +57,7 @@ fn a_disconnect_from_a_silent_peer_ends_by_its_deadline() -> Outcome {
 fn a_killed_peer_breaks_the_connection() -> Outcome {
     on_many_seeds(|world, rig| {
         let (client, _) = rig.pair()?;
-        let receive = rig.post(client, Op::receive(8))?;
+        let receive = rig.post(client, Op::recv(8))?;
         world.server.crash();
         assert!(rig.ends_in(client, &[Change::Broken])?.cause.is_some());
         rig.all_flush([receive])
@@ -94,7 +94,7 @@ fn device_removal_ends_everything_and_releases_the_waiter() -> Checked {
         let [near, far] = [(); 2].map(|()| fabric.build_host().progress(progress).open().unwrap());
         Rig::new(near.adapter(), far.adapter(), Layout::Split)?.run(|rig| {
             let ((client, server), queue) = (rig.pair()?, rig.new_queue(4));
-            let receives = rig.post_many(server, 4, |_| Op::receive(8))?;
+            let receives = rig.post_many(server, 4, |_| Op::recv(8))?;
             rig.split(server, StreamKind::Receives, queue)?;
             let evd = rig.evd(queue).clone();
             let waiter = thread::spawn(move || evd.wait(Some(Kit::PATIENCE * 4)));
@@ -130,7 +130,7 @@ fn every_connect_resolves_the_address_afresh() -> Outcome {
 fn reach_state(rig: &mut Rig, steps: usize) -> Checked {
     let (client, server) = (rig.endpoint(CLIENT)?, rig.endpoint(SERVER)?);
     let listening = rig.listening(SERVER)?;
-    rig.post_many(server, 2, |_| Op::receive(8))?;
+    rig.post_many(server, 2, |_| Op::recv(8))?;
     rig.post_many(client, 2, |_| Op::send(8))?;
     for step in 0..steps {
         match step {

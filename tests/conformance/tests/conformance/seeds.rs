@@ -67,7 +67,7 @@ const POSTS: u64 = 2;
 /// Each side has receives posted; the client sends at once, and then leaves.
 fn brief_connection(rig: &mut Rig) -> Checked {
     let (client, server) = (rig.endpoint(CLIENT)?, rig.endpoint(SERVER)?);
-    let receives = rig.post_many(server, POSTS as usize, |_| Op::receive(8))?;
+    let receives = rig.post_many(server, POSTS as usize, |_| Op::recv(8))?;
     rig.post_many(client, POSTS as usize, |_| Op::send(8))?;
     rig.introduce(client, server)?;
     rig.established(client)?;
@@ -104,7 +104,7 @@ fn without_the_sequencer_the_same_runs_trip_the_checker() {
         let ordered = World::run(seed, |world, rig| {
             world.fabric.record();
             brief_connection(rig)?;
-            verdicts.push(judge_raw(world.fabric.reports()).err().and_then(|it| it.promise()));
+            verdicts.push(judge_raw(world.fabric.take_reports()).err().and_then(|it| it.promise()));
             Ok(())
         });
         ordered.unwrap_or_else(|failure| panic!("seed {seed}: {failure}"));

@@ -19,7 +19,8 @@ impl World {
         scenario: impl FnOnce(&Self, &mut Rig) -> Checked,
     ) -> Result<(), Box<dyn Error>> {
         let fabric = Rc::new(Fabric::new(seed));
-        let world = Self { client: fabric.host()?, server: fabric.host()?, fabric: fabric.clone() };
+        let world =
+            Self { client: fabric.new_host()?, server: fabric.new_host()?, fabric: fabric.clone() };
         if seed & 2 != 0 {
             world.client.withhold_hints();
             world.server.withhold_hints();
