@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use dapl::ats::{
     Administrator, Arp, Ats, Chain, Gid, Monitor, PKey, Resolver, Route, parse_address,
 };

@@ -65,7 +65,7 @@ fn a_busy_qualifier_is_refused_until_its_listener_goes(provider: impl Provider) 
     let second = node.adapter.listen(qualifier, &node.evd);
     assert!(matches!(second, Err(Error::QualifierInUse(busy)) if busy == qualifier));
     drop(listener);
-    node.adapter.listen(qualifier, &node.evd).unwrap();
+    drop(node.adapter.listen(qualifier, &node.evd).unwrap());
 }
 
 fn the_accepting_side_may_send_first(provider: impl Provider + Clone) {
