@@ -1,7 +1,7 @@
 //! One end of a connection.
 
 use std::{
-    fmt,
+    fmt, mem,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -210,16 +210,19 @@ impl Endpoint {
     /// [`Error::QueueFull`]; [`Error::WrongState`] once the connection is ending; or what is wrong
     /// with the post itself. The post comes back unchanged.
     #[inline]
-    pub fn post(&self, post: Post) -> Result<(), Refused<Post>> {
-        self.lane.with(|state| {
-            let admitted = self
-                .record(&mut state.context)
-                .and_then(|record| record.admit(&post, &self.lane.adapter.info).map(|()| record));
-            match admitted {
-                Ok(record) => record.sequencer.post(post),
-                Err(error) => return Err(Refused::new(error, post)),
-            }
-            state.context.ring(&mut *state.driver, self.key);
+    pub fn post(&self, mut post: Post) -> Result<(), Refused<Post>> {
+        match self.admit(&mut post) {
+            // It has no buffers left, so there is nothing to drop.
+            Ok(()) => mem::forget(post),
+            Err(error) => return Err(Refused::new(error, post)),
+        }
+        Ok(())
+    }
+
+    fn admit(&self, post: &mut Post) -> Result<()> {
+        self.with(|driver, context| {
+            self.record(context)?.admit(post, &self.lane.adapter.info)?;
+            context.ring(driver, self.key);
             Ok(())
         })
     }
@@ -236,12 +239,10 @@ impl Endpoint {
             let (record, info) = (self.record(context)?, &self.lane.adapter.info);
             let mut admitted = 0;
             let result = posts
-                .iter()
+                .iter_mut()
                 .try_for_each(|post| record.admit(post, info).inspect(|()| admitted += 1));
             if admitted > 0 {
-                for post in posts.drain(..admitted) {
-                    record.sequencer.post(post);
-                }
+                posts.drain(..admitted).for_each(mem::forget);
                 context.ring(driver, self.key);
             }
             result
@@ -272,14 +273,18 @@ impl Endpoint {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<R>(&self, act: impl FnOnce(&mut dyn Driver, &mut Context) -> Result<R>) -> Result<R> {
         self.lane.with(|state| act(&mut *state.driver, &mut state.context))
     }
 
     #[inline]
     fn record<'a>(&self, context: &'a mut Context) -> Result<&'a mut Record> {
-        context.record(self.key, self.id).ok_or(Error::WrongState(State::Ended))
+        // Not `ok_or`, whose unused error would be dropped by a call.
+        match context.record(self.key, self.id) {
+            Some(record) => Ok(record),
+            None => Err(Error::WrongState(State::Ended)),
+        }
     }
 }
 

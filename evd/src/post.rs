@@ -151,6 +151,15 @@ impl Post {
         self.buffers
     }
 
+    /// Moves it into `vacant`, which has no buffers, and is left with none itself.
+    #[inline(always)]
+    pub(crate) fn move_to(&mut self, vacant: &mut Self) {
+        // Field by field: a whole post would take a detour through the stack.
+        std::mem::swap(&mut self.buffers, &mut vacant.buffers);
+        (vacant.operation, vacant.cookie) = (self.operation, self.cookie);
+        (vacant.remote_len, vacant.flags) = (self.remote_len, self.flags);
+    }
+
     /// Checks everything that does not depend on the state of a queue.
     #[inline(always)]
     pub(crate) fn check(&self, info: &Info, zone: ZoneId, max_segments: usize) -> Result<()> {

@@ -164,7 +164,7 @@ impl SharedQueue {
     ///
     /// [`Error::QueueFull`], or what is wrong with the buffers, which come back.
     pub fn recv(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused<Buffers>> {
-        let post = Post::recv(buffers).cookie(cookie);
+        let mut post = Post::recv(buffers).cookie(cookie);
         let info = &self.lane.adapter.info;
         let mut state = self.core.state.lock();
         let admitted = post.check(info, self.core.zone.id(), info.limits.segments).and_then(|()| {
@@ -175,7 +175,7 @@ impl SharedQueue {
             return Err(Refused::new(error, post.into_buffers()));
         }
         let (slot, mut work) = (state.posted.vacant_key(), Work::vacant());
-        work.fill(post);
+        work.fill(&mut post);
         match self.core.device.as_ref().map(|device| device.post(slot as u32, &work)) {
             Some(Err(error)) => return Err(Refused::new(error, work.post.into_buffers())),
             Some(Ok(())) => {}

@@ -18,6 +18,7 @@ use std::{
 use crate::{
     abi,
     failure::{Failure, Result},
+    handle::Handle,
 };
 
 /// An address that we hand to C, or carry for it, and never follow.
@@ -66,6 +67,18 @@ impl<T> Out<T> {
     pub(crate) fn answer(&mut self, mask: u32, all: u32) -> Result<&mut MaybeUninit<T>> {
         Failure::check_flags(mask, all, 2)?;
         self.required(3)
+    }
+}
+
+/// Stores a software event in `place`: only the fields that one has, which is a fifth of the bytes.
+#[inline]
+pub(crate) fn write_software_event(place: &mut MaybeUninit<abi::Event>, evd: Handle, value: u64) {
+    let event = place.as_mut_ptr();
+    // SAFETY: each is a field of `place`, and none has a destructor.
+    unsafe {
+        (*event).event_number = abi::SOFTWARE_EVENT;
+        (*event).evd_handle = evd;
+        (*event).event_data.software[0] = value;
     }
 }
 
@@ -171,8 +184,8 @@ impl Arguments<'_> {
 pub(crate) struct Subject(*const c_char);
 
 impl Subject {
-    pub(crate) fn handle(self) -> crate::handle::Handle {
-        crate::handle::Handle::from_token(self.0.addr() as u64)
+    pub(crate) fn handle(self) -> Handle {
+        Handle::from_token(self.0.addr() as u64)
     }
 
     pub(crate) fn name(self) -> In<c_char> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    mem,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{
     abi::*,
-    boundary::{In, Out},
+    boundary::{In, Out, write_software_event},
     cno::Cno,
     event::Notes,
     failure::{Failure, Result, at_least, count},
@@ -276,7 +277,10 @@ pub(crate) fn dequeue(evd: Handle, mut event: Out<Event>) -> Result {
     let (evd, event) = (Evd::get(evd)?, event.required(2)?);
     match evd.queue.dequeue() {
         // Looked at where it lies: moving the event first would stall on the stores that made it.
-        Ok(Some(dapl::Event::Software(value))) => _ = event.write(evd.software_event(value)),
+        taken @ Ok(Some(dapl::Event::Software(value))) => {
+            mem::forget(taken);
+            write_software_event(event, evd.handle, value);
+        }
         other => _ = event.write(evd.first_shown(other)?),
     }
     Ok(())
@@ -300,8 +304,9 @@ pub(crate) fn wait(
     let mut since = evd.notes.may_hide().then(Instant::now);
     loop {
         match evd.queue.wait_threshold(threshold, timeout) {
-            Ok((dapl::Event::Software(value), left)) => {
-                event.write(evd.software_event(value));
+            taken @ Ok((dapl::Event::Software(value), left)) => {
+                mem::forget(taken);
+                write_software_event(event, evd.handle, value);
                 *more = count(left);
                 return Ok(());
             }

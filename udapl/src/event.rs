@@ -127,16 +127,13 @@ impl Object<Evd> {
         }
     }
 
-    #[inline]
-    pub(crate) fn software_event(&self, value: u64) -> Event {
-        self.event(SOFTWARE_EVENT, EventData { software: [value, 0, 0, 0, 0] })
-    }
-
     /// The DAT event for `taken`, unless the consumer is not to see it.
     pub(crate) fn translate(&self, taken: dapl::Event) -> Option<Event> {
         let (number, data) = match taken {
             dapl::Event::Completion(done) => return self.completion(done),
-            dapl::Event::Software(value) => return Some(self.software_event(value)),
+            dapl::Event::Software(value) => {
+                (SOFTWARE_EVENT, EventData { software: [value, 0, 0, 0, 0] })
+            }
             dapl::Event::Async(event) => async_error(&event)?,
             dapl::Event::Connection(carrier) => match self.notes.take(carrier.token())? {
                 Note::Local { end: LocalEnd::Flushed(dto, extension), .. } => {

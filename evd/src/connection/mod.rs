@@ -8,5 +8,5 @@ mod work_queue;
 
 pub(crate) use self::{
     record::{Delivery, Record, Signalling},
-    sequencer::{Role, Side},
+    sequencer::{Role, Sequencer, Side},
 };

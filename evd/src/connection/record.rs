@@ -6,13 +6,12 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::sequencer::{Due, Sequencer, Side, Volume};
+use super::sequencer::{Due, Sequencer, Side};
 use crate::{
     EndpointId, Error, Flags, Info, Post, Result, StreamKind, Zone,
-    completion::Done,
     dispatch::{Body, Port, Pusher, Queue, Source},
     progress::{Aftermath, LaneCore},
-    provider::{ConnectionKey, Settings},
+    provider::{ConnectionKey, Settings, Work},
     shared_queue::SharedCore,
 };
 
@@ -95,10 +94,18 @@ impl Record {
         slots.map_or(0, |slots| (slots.posted - slots.source.freed()) as usize)
     }
 
-    /// Checks a post and reserves its slot. It must then go to the sequencer.
+    /// Checks a post and gives it a slot, which takes its buffers. A refusal leaves it as it was.
     #[inline(always)]
-    pub(crate) fn admit(&mut self, post: &Post, info: &Info) -> Result<()> {
-        let side = Side::of(post);
+    pub(crate) fn admit(&mut self, post: &mut Post, info: &Info) -> Result<()> {
+        // Each arm is compiled for its own side.
+        match Side::of(post) {
+            Side::Requests => self.admit_to(Side::Requests, post, info),
+            Side::Receives => self.admit_to(Side::Receives, post, info),
+        }
+    }
+
+    #[inline(always)]
+    fn admit_to(&mut self, side: Side, post: &mut Post, info: &Info) -> Result<()> {
         if !self.sequencer.accepts(side) {
             return Err(Error::WrongState(self.sequencer.state()));
         }
@@ -117,6 +124,7 @@ impl Record {
             }
         }
         slots.posted += 1;
+        self.sequencer.post(side, post);
         Ok(())
     }
 
@@ -133,7 +141,7 @@ impl Record {
             }
             None => None,
         };
-        work.map(|work| self.sequencer.post(work.post))
+        work.map(|mut work| self.sequencer.post(Side::Receives, &mut work.post))
     }
 
     #[inline]
@@ -144,7 +152,6 @@ impl Record {
     }
 
     /// Queues the events that are due, up to the first that goes to a handler.
-    #[inline]
     pub(crate) fn deliver(
         &mut self,
         clock: &mut u64,
@@ -152,33 +159,87 @@ impl Record {
         after: &mut Aftermath,
     ) -> Delivery {
         self.touched = false;
-        if self.held.is_some() {
-            return Delivery::UpToDate;
-        }
-        while let Some(due) = self.sequencer.due() {
+        while self.held.is_none()
+            && let Some(due) = self.sequencer.due()
+        {
             if due == Due::Final {
                 // Whoever takes the final event must find that the endpoint feeds no EVD.
                 self.ports[StreamKind::Connection as usize + 1..].fill_with(|| None);
             }
-            let Some(port) = &mut self.ports[due.stream() as usize] else { break };
-            let sequencer = &mut self.sequencer;
-            let queued = !port.seems_handled()
-                && port.push(after, |queue, source| {
-                    let wanted = !queue.has_handler();
-                    if wanted {
-                        push_run(sequencer, due, queue, source, clock);
-                    }
-                    if wanted && due == Due::Final {
-                        queue.end(source, lane.upgrade().as_ref());
-                    }
-                    wanted
-                });
-            if !queued {
-                self.held = Some(due);
+            if !self.queue_run(due, clock, lane, after) {
                 return Delivery::NeedsUpcall;
             }
         }
-        if self.sequencer.is_finished() { Delivery::Finished } else { Delivery::UpToDate }
+        let finished = self.held.is_none() && self.sequencer.is_finished();
+        if finished { Delivery::Finished } else { Delivery::UpToDate }
+    }
+
+    /// [`deliver`](Self::deliver), for a sequencer that is [steady](Sequencer::is_steady).
+    #[inline(always)]
+    pub(crate) fn deliver_successes(
+        &mut self,
+        clock: &mut u64,
+        lane: &Weak<LaneCore>,
+        after: &mut Aftermath,
+    ) -> Delivery {
+        self.touched = false;
+        let queued = self.held.is_some()
+            || self.queue_successes(Side::Requests, clock, lane, after)
+                && self.queue_successes(Side::Receives, clock, lane, after);
+        if queued { Delivery::UpToDate } else { Delivery::NeedsUpcall }
+    }
+
+    #[inline(always)]
+    fn queue_successes(
+        &mut self,
+        side: Side,
+        clock: &mut u64,
+        lane: &Weak<LaneCore>,
+        after: &mut Aftermath,
+    ) -> bool {
+        // These need no queue, and so no lock.
+        while self.sequencer.has_success(side, Flags::SUPPRESS)
+            && let Some(work) = self.sequencer.pop_completion(side)
+        {
+            suppress(work, &self.slots[side as usize].source, after);
+        }
+        !self.sequencer.has_success(side, Flags::empty())
+            || self.queue_run(Due::Completion(side), clock, lane, after)
+    }
+
+    /// Queues the events that are due on one stream. Returns `false` if they are for a handler, and
+    /// holds them for it.
+    #[inline(always)]
+    fn queue_run(
+        &mut self,
+        due: Due,
+        clock: &mut u64,
+        lane: &Weak<LaneCore>,
+        after: &mut Aftermath,
+    ) -> bool {
+        let Some(port) = &mut self.ports[due.stream() as usize] else {
+            unreachable!("an event is due after its stream has ended")
+        };
+        let sequencer = &mut self.sequencer;
+        let queued = !port.seems_handled()
+            && port.push(
+                after,
+                #[inline(always)]
+                |queue, source| {
+                    if queue.has_handler() {
+                        return false;
+                    }
+                    push_run(sequencer, due, queue, source, clock);
+                    if due == Due::Final {
+                        queue.end(source, lane.upgrade().as_ref());
+                    }
+                    true
+                },
+            );
+        if !queued {
+            self.held = Some(due);
+        }
+        queued
     }
 
     /// Moves the events that were promised to a handler into `run`, and lends out their port.
@@ -191,14 +252,12 @@ impl Record {
         let port = self.ports[due.stream() as usize].take()?;
 
         if let Due::Completion(side) = due {
-            while let Some(volume) = self.sequencer.peek_completion(side) {
-                if volume == Volume::Suppressed {
-                    suppress(self.sequencer.pop_completion(side), port.source(), after);
+            while let Some(work) = self.sequencer.pop_completion(side) {
+                if work.succeeded_with(Flags::SUPPRESS) {
+                    suppress(work, port.source(), after);
                 } else {
                     // Made once there is room for it, so that it is written in place.
-                    run.resize_with(run.len() + 1, || {
-                        Body::Completion(self.sequencer.pop_completion(side))
-                    });
+                    run.resize_with(run.len() + 1, || Body::Completion(work.vacate()));
                 }
             }
         } else if self.sequencer.due() == Some(due) {
@@ -241,15 +300,14 @@ fn push_run(
 ) {
     queue.synchronise(*clock);
     if let Due::Completion(side) = due {
-        while let Some(volume) = sequencer.peek_completion(side) {
-            if volume == Volume::Suppressed {
-                suppress(sequencer.pop_completion(side), source, queue.after);
+        while let Some(work) = sequencer.pop_completion(side) {
+            if work.succeeded_with(Flags::SUPPRESS) {
+                suppress(work, source, queue.after);
             } else {
-                let quiet = volume == Volume::Quiet;
                 queue.push(
-                    quiet,
+                    work.succeeded_with(Flags::UNSIGNALLED),
                     #[inline(always)]
-                    || Body::Completion(sequencer.pop_completion(side)),
+                    || Body::Completion(work.vacate()),
                 );
             }
         }
@@ -260,7 +318,7 @@ fn push_run(
 }
 
 #[inline(always)]
-fn suppress(done: Done, source: &Source, after: &mut Aftermath) {
-    after.release(done.buffers);
+fn suppress(work: &mut Work, source: &Source, after: &mut Aftermath) {
+    after.release(work.vacate().buffers);
     source.count_bypassed();
 }

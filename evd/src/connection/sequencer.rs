@@ -10,7 +10,6 @@ use super::work_queue::WorkQueue;
 use crate::{
     AsyncKind, Change, Disconnect, Error, Fault, Flags, OperationKind, Post, State, Status,
     StreamKind,
-    completion::Done,
     dispatch::{Body, Tallies},
     event::Notice,
     provider::{End, Ticket, Verdict, Work},
@@ -65,14 +64,6 @@ impl Due {
             Self::Async => StreamKind::Errors,
         }
     }
-}
-
-/// How much attention an event asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Volume {
-    Loud,
-    Quiet,
-    Suppressed,
 }
 
 /// The first reason for the connection to be over.
@@ -139,8 +130,8 @@ impl Sequencer {
     }
 
     #[inline(always)]
-    pub(crate) fn post(&mut self, post: Post) {
-        self.queues[Side::of(&post) as usize].append().fill(post);
+    pub(crate) fn post(&mut self, side: Side, post: &mut Post) {
+        self.queues[side as usize].append().fill(post);
     }
 
     /// Returns the disconnect that the driver must be told of, if any.
@@ -171,7 +162,7 @@ impl Sequencer {
         !self.stopped && (self.established || side == Side::Receives)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&self, side: Side) -> Option<&Work> {
         self.queues[side as usize].peek().filter(|_| self.hands_out(side))
     }
@@ -211,7 +202,7 @@ impl Sequencer {
 
     #[inline(always)]
     pub(crate) fn complete(&mut self, side: Side, ticket: Ticket, verdict: Verdict) {
-        match self.queues[side as usize].complete(ticket, verdict) {
+        match self.queues[side as usize].complete(ticket, verdict, self.solicited_only) {
             Ok(Status::Success) if self.established => {}
             news => self.learn(side, ticket, news),
         }
@@ -273,6 +264,15 @@ impl Sequencer {
         }
     }
 
+    /// Whether it is established, and nothing but successes can be due, to anybody.
+    #[inline(always)]
+    pub(crate) fn is_steady(&self) -> bool {
+        self.established
+            && !(self.stopped | self.wants_doorbell | self.wants_abort)
+            && self.greeting.is_none()
+            && self.errors.is_empty()
+    }
+
     /// Whether requests were posted before the connection was established, and can now be taken.
     #[inline]
     pub(crate) fn take_wants_doorbell(&mut self) -> bool {
@@ -316,24 +316,23 @@ impl Sequencer {
             .map(Due::Completion)
     }
 
-    /// The volume of the next completion of `side`, if a run that was [`due`](Self::due) goes on.
+    /// Whether the oldest post of `side` has succeeded, and was posted with `flags`.
     #[inline(always)]
-    pub(super) fn peek_completion(&self, side: Side) -> Option<Volume> {
-        let work = self.queues[side as usize].front()?;
-        Some(match (work.status()?, work.flags()) {
-            (Status::Success, flags) if flags.contains(Flags::SUPPRESS) => Volume::Suppressed,
-            (Status::Success, flags) if flags.contains(Flags::UNSIGNALLED) => Volume::Quiet,
-            (Status::Success, _) if self.solicited_only && work.unsolicited => Volume::Quiet,
-            (Status::Success, _) => Volume::Loud,
-            _ if self.due() == Some(Due::Completion(side)) => Volume::Loud,
-            _ => return None,
-        })
+    pub(super) fn has_success(&self, side: Side, flags: Flags) -> bool {
+        self.queues[side as usize].front().is_some_and(|work| work.succeeded_with(flags))
     }
 
-    /// Takes the completion that [`peek_completion`](Self::peek_completion) has just seen.
+    /// Takes the next completion of `side`, if a run that was [`due`](Self::due) goes on. The caller
+    /// must [`vacate`](Work::vacate) it.
     #[inline(always)]
-    pub(super) fn pop_completion(&mut self, side: Side) -> Done {
-        self.queues[side as usize].pop()
+    pub(super) fn pop_completion(&mut self, side: Side) -> Option<&mut Work> {
+        let succeeded = self.queues[side as usize].front_status()? == Status::Success;
+        (succeeded || self.is_due(side)).then(|| self.queues[side as usize].pop())
+    }
+
+    #[cold]
+    fn is_due(&self, side: Side) -> bool {
+        self.due() == Some(Due::Completion(side))
     }
 
     /// Takes the event that is due, unless it is a completion.

@@ -2,7 +2,7 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::sequencer::{Due, Role, Sequencer, Side, Volume};
+use super::sequencer::{Due, Role, Sequencer, Side};
 use crate::{
     AsyncKind, Buffers, Change, Disconnect, Error, Fault, Flags, Post, Status,
     dispatch::Body,
@@ -82,7 +82,7 @@ impl Run {
                 let new = if side == Side::Requests { Post::send } else { Post::recv };
                 let posts = &mut self.posts[side as usize];
                 let post = new(Buffers::new()).cookie(posts.len() as u64).flags(flags);
-                self.sequencer.post(post);
+                self.sequencer.post(Side::of(&post), &mut { post });
                 posts.push((flags, None));
             }
             Step::Take(side) => {
@@ -113,13 +113,14 @@ impl Run {
                         });
                         continue;
                     };
-                    while let Some(volume) = self.sequencer.peek_completion(side) {
-                        let done = self.sequencer.pop_completion(side);
+                    while let Some(work) = self.sequencer.pop_completion(side) {
+                        let (suppressed, done) =
+                            (work.succeeded_with(Flags::SUPPRESS), work.vacate());
                         self.seen.push(Seen::Completion {
                             side: side as usize,
                             cookie: done.cookie as usize,
                             status: done.report.status(),
-                            suppressed: volume == Volume::Suppressed,
+                            suppressed,
                         });
                     }
                 }

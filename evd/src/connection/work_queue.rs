@@ -4,7 +4,6 @@ use std::mem;
 
 use crate::{
     Status,
-    completion::Done,
     provider::{Ticket, Verdict, Work},
 };
 
@@ -57,12 +56,12 @@ impl WorkQueue {
         self.tickets().for_each(|ticket| mem::swap(self.slot_mut(ticket), old.slot_mut(ticket)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn peek(&self) -> Option<&Work> {
         (self.taken != self.posted).then(|| self.slot(self.taken))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self) -> Option<(Ticket, &Work)> {
         let ticket = Some(self.taken).filter(|&ticket| ticket != self.posted)?;
         self.taken = ticket.wrapping_add(1);
@@ -70,7 +69,7 @@ impl WorkQueue {
     }
 
     /// Work that is taken and unfinished.
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, Ticket(ticket): Ticket) -> Option<&Work> {
         let is_taken = ticket.wrapping_sub(self.first) < self.taken.wrapping_sub(self.first);
         is_taken.then(|| self.slot(ticket)).filter(|work| work.status().is_none())
@@ -82,11 +81,12 @@ impl WorkQueue {
         &mut self,
         ticket: Ticket,
         verdict: Verdict,
+        solicited_only: bool,
     ) -> Result<Status, &'static str> {
         self.get(ticket).ok_or("a post was completed twice, or before it was taken")?;
         let status = self
             .slot_mut(ticket.0)
-            .conclude(verdict)
+            .conclude(verdict, solicited_only)
             .ok_or("a completion does not fit its post")?;
         self.unfinished -= 1;
         Ok(status)
@@ -108,12 +108,12 @@ impl WorkQueue {
         self.front()?.status()
     }
 
-    /// Removes the front, which is finished.
+    /// Removes the front, which is finished. The caller must [`vacate`](Work::vacate) it.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Done {
+    pub(super) fn pop(&mut self) -> &mut Work {
         let ticket = self.first;
         self.first = ticket.wrapping_add(1);
-        self.slot_mut(ticket).vacate()
+        self.slot_mut(ticket)
     }
 
     /// Gives every post its last status: the successes at the front stay, `failure` stays if it
@@ -124,7 +124,7 @@ impl WorkQueue {
         {
         }
         rest.next_if(|&ticket| Some(Ticket(ticket)) == failure);
-        rest.for_each(|ticket| _ = self.slot_mut(ticket).conclude(Verdict::Flushed));
+        rest.for_each(|ticket| _ = self.slot_mut(ticket).conclude(Verdict::Flushed, false));
         (self.taken, self.unfinished) = (self.posted, 0);
     }
 }
@@ -138,10 +138,14 @@ mod tests {
     fn tickets_wrap_while_the_ring_grows() {
         let start = u32::MAX - 2;
         let mut queue = WorkQueue { first: start, taken: start, posted: start, ..<_>::default() };
-        (0..9).for_each(|cookie| queue.append().fill(Post::send(Buffers::new()).cookie(cookie)));
+        (0..9)
+            .for_each(|cookie| queue.append().fill(&mut Post::send(Buffers::new()).cookie(cookie)));
         let tickets = Vec::from_iter(std::iter::from_fn(|| queue.take().map(|taken| taken.0)));
-        tickets.iter().rev().for_each(|&ticket| _ = queue.complete(ticket, Verdict::Done).unwrap());
-        assert!((0..9).map(|_| queue.pop().cookie).eq(0..9));
+        tickets
+            .iter()
+            .rev()
+            .for_each(|&ticket| _ = queue.complete(ticket, Verdict::Done, false).unwrap());
+        assert!((0..9).map(|_| queue.pop().vacate().cookie).eq(0..9));
         assert!(queue.front().is_none() && queue.get(tickets[8]).is_none());
     }
 }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use super::{
-    Body, Descriptor, Events, Handler, Policy, Port, Pusher, Queue, Stream, Traits,
+    Body, Descriptor, Events, Handler, Policy, Port, Queue, Stream, Traits,
+    queue::{OWN_STREAM, Tail},
     relocate::relocate,
     take::{Batch, Counted, One},
 };
@@ -42,7 +43,11 @@ use crate::{
 ///
 /// Dropping the last clone is [`abort`](Self::abort).
 #[derive(Clone)]
-pub struct Evd(Arc<Handle>);
+pub struct Evd {
+    /// Beside the handle, which spares each call a cache miss.
+    queue: Arc<Queue>,
+    handle: Arc<Handle>,
+}
 
 struct Handle {
     /// Its cached route is never refreshed, so it always names the EVD's own queue.
@@ -77,7 +82,7 @@ impl Evd {
         let software = Port::attach(&queue, Traits::new(Origin::without_endpoint(0), Weak::new()));
         // Software posts do not stop to record their stamps.
         software.source.last_stamp.store(u64::MAX, Relaxed);
-        Self(Arc::new(Handle { software, descriptor: OnceLock::new() }))
+        Self { queue, handle: Arc::new(Handle { software, descriptor: OnceLock::new() }) }
     }
 
     /// An EVD with room for `capacity` events.
@@ -91,7 +96,7 @@ impl Evd {
 
     #[inline]
     pub(super) fn queue(&self) -> &Arc<Queue> {
-        &self.0.software.route.queue
+        &self.queue
     }
 
     /// Takes the next event, driving the lanes once if there is none. It never blocks.
@@ -99,6 +104,7 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::Busy`] or [`Error::Closed`].
+    #[inline]
     pub fn dequeue(&self) -> Result<Option<Event>> {
         self.queue().dequeue(One, Grip::Hold)
     }
@@ -121,6 +127,7 @@ impl Evd {
     ///
     /// [`Error::TimedOut`], [`Error::Busy`], [`Error::Unwaitable`], [`Error::Closed`] or
     /// [`Error::InUpcall`].
+    #[inline]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Event> {
         self.queue().wait(1, timeout, One)
     }
@@ -146,6 +153,7 @@ impl Evd {
     ///
     /// As [`wait`](Self::wait); [`Error::OutOfRange`] unless `threshold` is from 1 to the capacity;
     /// [`Error::InvalidArgument`] above 1 if a stream may queue events that wake nobody.
+    #[inline]
     pub fn wait_threshold(
         &self,
         threshold: usize,
@@ -166,7 +174,7 @@ impl Evd {
     /// [`Error::OutOfDescriptors`].
     pub fn descriptor(&self) -> Result<Descriptor> {
         let queue = self.queue();
-        Descriptor::get(&self.0.descriptor, &queue.feeders, |flag| {
+        Descriptor::get(&self.handle.descriptor, &queue.feeders, |flag| {
             let (mut tail, mut head) = queue.lock();
             if tail.holds(1) || tail.closed {
                 flag.ring();
@@ -180,6 +188,7 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::QueueFull`] or [`Error::Closed`].
+    #[inline]
     pub fn post(&self, value: u64) -> Result<()> {
         self.post_values(&[value])?;
         Ok(())
@@ -196,26 +205,20 @@ impl Evd {
 
     #[inline(always)]
     fn post_values(&self, values: &[u64]) -> Result<usize, Refusal> {
-        let Port { source, route } = &self.0.software;
-        let tail = route.queue.ring.tail();
-        if !source.follows(route) {
+        let tail = self.queue.ring.tail();
+        if tail.own_stream_moved {
             drop(tail);
             return self.post_elsewhere(values);
         }
-        let mut after = Aftermath::default();
-        let result = Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values);
-        after.run();
-        result
+        self.queue.post(tail, OWN_STREAM, values)
     }
 
     #[cold]
     fn post_elsewhere(&self, values: &[u64]) -> Result<usize, Refusal> {
-        let (source, mut after) = (self.0.software.source(), Aftermath::default());
-        let result = source.with_tail(&mut source.current(), |route, tail| {
-            Pusher::new(&route.queue, tail, route.index, &mut after).push_software(values)
-        });
-        after.run();
-        result
+        let source = self.handle.software.source();
+        source.with_tail(&mut source.current(), |route, tail| {
+            route.queue.post(tail, route.index, values)
+        })
     }
 
     /// Queues an [`Event::Software`], waiting for room.
@@ -223,6 +226,7 @@ impl Evd {
     /// # Errors
     ///
     /// [`Error::TimedOut`], [`Error::Closed`] or [`Error::InUpcall`].
+    #[inline]
     pub fn post_wait(&self, value: u64, timeout: Option<Duration>) -> Result<()> {
         match self.post_values(&[value]) {
             Ok(_) => Ok(()),
@@ -233,14 +237,14 @@ impl Evd {
     #[cold]
     fn await_room(&self, value: u64, timeout: Option<Duration>) -> Result<()> {
         progress::block(&Leisure, timeout, |sleeper| {
-            sleeper.inspect(|parker| self.0.software.source.subscribe(parker));
+            sleeper.inspect(|parker| self.handle.software.source.subscribe(parker));
             Some(self.post(value)).filter(|it| !matches!(it, Err(Error::QueueFull { .. })))
         })?
     }
 
     /// The stream of this EVD's software events, wherever it is routed now.
     pub fn software_stream(&self) -> Stream {
-        self.0.software.stream()
+        self.handle.software.stream()
     }
 
     /// Moves `streams`, with their queued events, from this EVD to `into`. It works under traffic
@@ -360,13 +364,13 @@ impl Evd {
     /// [`Error::InUse`] while a listener, a subscription, another EVD's software stream, or an
     /// endpoint before its final event is routed here.
     pub fn close(&self) -> Result<()> {
-        self.queue().close(Some(self.0.software.source()))
+        self.queue().close(Some(self.handle.software.source()))
     }
 
     /// Closes the EVD for all clones. Its waiter gets [`Error::Closed`], and events are dropped,
     /// now and as they arrive: buffers return to their pools and incoming connections are rejected.
     pub fn abort(&self) {
-        self.0.abort();
+        self.handle.abort();
     }
 }
 
@@ -383,22 +387,33 @@ impl Drop for Handle {
     }
 }
 
-impl Pusher<'_> {
+impl Queue {
     /// Appends as many of `values` as fit, and returns how many.
     #[inline(always)]
-    fn push_software(mut self, values: &[u64]) -> Result<usize, Refusal> {
-        let capacity = self.tail.capacity;
-        if self.tail.closed {
+    fn post(
+        self: &Arc<Self>,
+        mut tail: Tail<'_>,
+        stream: u32,
+        values: &[u64],
+    ) -> Result<usize, Refusal> {
+        let (capacity, mut count) = (tail.capacity, values.len());
+        if tail.closed {
             return Err(Refusal::Closed);
         }
-        let mut count = values.len();
-        if self.tail.holds((capacity + 1).saturating_sub(count)) && count > 0 {
-            count = count.min(capacity.saturating_sub(self.tail.len()));
+        if count == 0 {
+            return Ok(0);
+        }
+        if tail.holds(capacity - (count - 1).min(capacity)) {
+            count = count.min(capacity.saturating_sub(tail.len()));
             if count == 0 {
                 return Err(Refusal::Full(capacity as u32));
             }
         }
-        values[..count].iter().for_each(|&value| self.push(false, || Body::Software(value)));
+        for &value in &values[..count] {
+            tail.append(stream, false, || Body::Software(value));
+        }
+        tail.note_high_water();
+        self.announce_and_unlock(tail);
         Ok(count)
     }
 }
@@ -410,6 +425,7 @@ enum Refusal {
 }
 
 impl From<Refusal> for Error {
+    #[inline]
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Full(capacity) => Self::QueueFull { capacity: capacity as usize },

@@ -29,6 +29,9 @@ use crate::{
 pub(super) type Tail<'a> = ring::Tail<'a, Entry, Inlet, Outlet>;
 pub(super) type Head<'a> = ring::Head<'a, Entry, Outlet>;
 
+/// The index of an EVD's own software stream, which is attached first.
+pub(super) const OWN_STREAM: u32 = 0;
+
 pub(crate) struct Queue {
     pub(super) ring: Ring<Entry, Inlet, Outlet>,
     pub(super) gate: Gate,
@@ -50,6 +53,8 @@ pub(super) struct Inlet {
     pub(super) capacity: usize,
     pub(super) high_water: usize,
     pub(super) closed: bool,
+    /// The EVD's own software stream has been moved, so its route must be asked.
+    pub(super) own_stream_moved: bool,
     /// Whether any of `tasks` is set.
     pub(super) tasks_wait: bool,
     /// The thread that is asleep, or about to be, and its threshold.
@@ -110,10 +115,30 @@ impl Queue {
         (self.ring.tail(), self.ring.head())
     }
 
+    #[inline(always)]
+    fn has_consumer_to_wake(&self, tail: &Tail<'_>) -> bool {
+        tail.waiter.is_some() | tail.tasks_wait | tail.flag.is_some() | self.gate.is_open()
+    }
+
+    /// [`announce`](Self::announce)s, for a thread that holds no other lock.
+    #[inline(always)]
+    pub(super) fn announce_and_unlock(self: &Arc<Self>, tail: Tail<'_>) {
+        #[inline(never)]
+        fn tell(queue: &Arc<Queue>, mut tail: Tail<'_>) {
+            let mut after = Aftermath::default();
+            queue.announce(&mut tail, &mut after);
+            drop(tail);
+            after.run();
+        }
+        if self.has_consumer_to_wake(&tail) | tail.membership.is_some() {
+            tell(self, tail);
+        }
+    }
+
     /// Tells whoever is waiting that there are events to take.
     #[inline(always)]
     pub(super) fn announce(self: &Arc<Self>, tail: &mut Tail<'_>, after: &mut Aftermath) {
-        if tail.waiter.is_some() | tail.tasks_wait | tail.flag.is_some() | self.gate.is_open() {
+        if self.has_consumer_to_wake(tail) {
             self.wake_consumers(tail, after);
         }
         if tail.membership.is_some() {
@@ -220,13 +245,7 @@ impl<'a> Pusher<'a> {
         if self.tail.closed {
             return self.discard(body());
         }
-        let (stamp, stream) = (self.tail.clock + 1, self.stream);
-        self.tail.clock = stamp;
-        self.tail.push(
-            stamp,
-            #[inline(always)]
-            || Entry { body: body(), stream, quiet },
-        );
+        self.tail.append(self.stream, quiet, body);
         self.loud |= !quiet;
     }
 
@@ -255,7 +274,18 @@ impl Drop for Pusher<'_> {
 }
 
 impl Tail<'_> {
-    #[inline]
+    /// Appends an event with the next stamp.
+    #[inline(always)]
+    pub(super) fn append(&mut self, stream: u32, quiet: bool, body: impl FnOnce() -> Body) {
+        self.clock += 1;
+        self.push(
+            self.clock,
+            #[inline(always)]
+            || Entry { body: body(), stream, quiet },
+        );
+    }
+
+    #[inline(always)]
     pub(super) fn note_high_water(&mut self) {
         if self.holds(self.high_water + 1) {
             self.high_water = self.len().max(self.high_water + 1);

@@ -8,7 +8,7 @@ use std::{
 use super::{
     Stream,
     entry::Entry,
-    queue::{Head, Queue, Tail},
+    queue::{Head, OWN_STREAM, Queue, Tail},
 };
 use crate::{
     Error, Result,
@@ -112,6 +112,7 @@ fn move_stream(
     lanes: &mut Vec<Arc<LaneCore>>,
 ) -> Option<u32> {
     let attached = from.head.streams.try_remove(index as usize)?;
+    from.tail.own_stream_moved |= index == OWN_STREAM;
     let (source, ended) = (attached.source.clone(), attached.ended);
     let index = to.head.streams.insert(attached) as u32;
     let lane = source.traits.lane.upgrade();

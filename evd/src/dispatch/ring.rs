@@ -50,11 +50,11 @@ fn lap(position: u64, len: usize) -> u64 {
 const AHEAD: u64 = 8;
 
 #[inline(always)]
-fn prefetch_for_write<T>(_slot: &Slot<T>) {
+fn prefetch_for_write<T>(_place: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing that a program can see.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetchw [{}]", in(reg) _place, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -101,6 +101,12 @@ impl<T, P, C> Ring<T, P, C> {
     #[inline]
     pub(super) fn tail(&self) -> Tail<'_, T, P, C> {
         Tail { end: self.tail.lock(), ring: self }
+    }
+
+    /// Asks for the head's cache line, for a thread that will soon take a value.
+    #[inline]
+    pub(super) fn approach_head(&self) {
+        prefetch_for_write(&*self.head);
     }
 
     #[inline]
@@ -189,7 +195,7 @@ pub(super) struct Head<'a, T, C> {
 
 impl<T, C> Head<'_, T, C> {
     /// The stamp of the value that is `index` places from the front, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stamp(&self, index: usize) -> Option<u64> {
         let (position, len) = (self.end.position + index as u64, self.end.slots.len());
         let word = self.end.slot(position).word.load(Acquire);

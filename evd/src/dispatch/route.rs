@@ -128,7 +128,7 @@ impl Source {
     }
 
     /// Brings `route` up to date, and calls `act` with the tail of its queue locked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_tail<R>(
         &self,
         route: &mut Route,
@@ -186,19 +186,23 @@ impl Port {
     }
 
     /// Lets `fill` append to the stream's queue.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push<R>(
         &mut self,
         after: &mut Aftermath,
         fill: impl FnOnce(&mut Pusher<'_>, &Source) -> R,
     ) -> R {
         let source = &*self.source;
-        source.with_tail(&mut self.route, |route, tail| {
-            let mut pusher = Pusher::new(&route.queue, tail, route.index, after);
-            let result = fill(&mut pusher, source);
-            source.last_stamp.store(pusher.tail.clock, Relaxed);
-            result
-        })
+        source.with_tail(
+            &mut self.route,
+            #[inline(always)]
+            |route, tail| {
+                let mut pusher = Pusher::new(&route.queue, tail, route.index, after);
+                let result = fill(&mut pusher, source);
+                source.last_stamp.store(pusher.tail.clock, Relaxed);
+                result
+            },
+        )
     }
 
     /// Queues an event whose order matters only within its own stream.

@@ -113,15 +113,26 @@ impl Head<'_> {
         self.stamp(0).map(|_| One.take(self))
     }
 
+    /// Whether a descriptor, a waiting poster or a wait set may have to hear of a take. A set needs
+    /// to only if an event is left: one that comes later tells the set itself.
+    #[inline(always)]
+    fn is_observed(&self) -> bool {
+        self.flagged | !self.room.is_empty() || self.in_set && self.stamp(1).is_some()
+    }
+
     /// Pops an event that has been seen to be there.
     #[inline(always)]
     fn pop_ready(&mut self) -> Event {
-        let event = self.pop_with(Outlet::retire, |origin, entry| entry.body.into_event(origin));
+        let event = self.pop_with(
+            #[inline(always)]
+            |outlet, entry| outlet.retire(entry),
+            |origin, entry| entry.body.into_event(origin),
+        );
         event.unwrap_or_else(|| unreachable!("the head has been locked since it had an event"))
     }
 
     /// Whether an event that notifies has brought the count to `threshold` or beyond.
-    #[inline]
+    #[inline(always)]
     fn was_notified(&mut self, threshold: usize) -> bool {
         (threshold - 1..).map_while(|at| self.peek(at, |entry| entry.quiet)).any(|quiet| !quiet)
     }
@@ -135,15 +146,25 @@ impl Queue {
         mut portion: P,
         grip: Grip,
     ) -> Result<Option<P::Taken>> {
-        let head = self.ring.head();
-        let head = if head.owner == 0 && self.is_ready(&head, 1) {
-            head
-        } else {
-            drop(head);
-            let Some(head) = self.drive_and_look(1, grip)? else { return Ok(None) };
-            head
-        };
-        Ok(Some(self.take(head, &mut portion)))
+        let mut head = self.ring.head();
+        if self.is_plainly_ready(&head) {
+            return Ok(Some(portion.take(&mut head)));
+        }
+        self.dequeue_fully(head, portion, grip)
+    }
+
+    #[inline(never)]
+    fn dequeue_fully<P: Portion>(
+        self: &Arc<Self>,
+        head: Head<'_>,
+        mut portion: P,
+        grip: Grip,
+    ) -> Result<Option<P::Taken>> {
+        if head.owner == 0 && self.is_ready(&head, 1) {
+            return Ok(Some(self.take(head, &mut portion)));
+        }
+        drop(head);
+        Ok(self.drive_and_look(1, grip)?.map(|head| self.take(head, &mut portion)))
     }
 
     /// Blocks until `threshold` events are queued, then takes a portion.
@@ -159,12 +180,18 @@ impl Queue {
         if blocks && in_upcall() {
             return Err(Error::InUpcall);
         }
-        let head = self.ring.head();
-        head.check_waitable(threshold)?;
-        if !self.is_ready(&head, threshold) {
-            return self.block(head, threshold, timeout, portion);
+        let mut head = self.ring.head();
+        if threshold == 1 && !head.unwaitable && self.is_plainly_ready(&head) {
+            return Ok(portion.take(&mut head));
         }
-        Ok(self.take(head, &mut portion))
+        self.wait_fully(head, threshold, timeout, portion)
+    }
+
+    /// Whether there is an event to take, and nobody must be told that it was taken. A closed queue
+    /// has none.
+    #[inline(always)]
+    fn is_plainly_ready(&self, head: &Head<'_>) -> bool {
+        self.is_ready(head, 1) && head.owner == 0 && !head.is_observed()
     }
 
     #[inline(always)]
@@ -188,15 +215,18 @@ impl Queue {
         Ok(None)
     }
 
-    /// The rest of a wait that found too few events.
     #[inline(never)]
-    fn block<P: Portion>(
+    fn wait_fully<P: Portion>(
         self: &Arc<Self>,
         mut head: Head<'_>,
         threshold: usize,
         timeout: Option<Duration>,
         mut portion: P,
     ) -> Result<P::Taken> {
+        head.check_waitable(threshold)?;
+        if self.is_ready(&head, threshold) {
+            return Ok(self.take(head, &mut portion));
+        }
         if timeout == Some(Duration::ZERO) {
             drop(head);
             let head = self.drive_and_look(threshold, Grip::Hold)?.ok_or(Error::TimedOut)?;
@@ -205,7 +235,7 @@ impl Queue {
         head.interrupted = false;
         self.set_owner(&mut head, threshold);
         drop(head);
-        let (mut registered, mut outcome) = (None::<Arc<Parker>>, Err(Error::TimedOut));
+        let (mut registered, mut taken, mut closed) = (None::<Arc<Parker>>, None, false);
         let mut unsettled = true;
         let waited = progress::block(&*self.feeders, timeout, |sleeper| {
             if let Some(parker) = sleeper {
@@ -214,12 +244,12 @@ impl Queue {
             }
             let mut head = self.ring.head();
             if head.closed || head.interrupted {
-                outcome = Err(if head.closed { Error::Closed } else { Error::Unwaitable });
+                closed = head.closed;
             } else if !self.gate.is_open() && head.was_notified(threshold) {
                 // An event may come too late for this take, and too early for the wait set.
                 unsettled = head.in_set;
                 self.set_owner(&mut head, 0);
-                outcome = Ok(self.take(head, &mut portion));
+                taken = Some(self.take(head, &mut portion));
             } else {
                 self.pass(head);
                 return None;
@@ -229,14 +259,17 @@ impl Queue {
         if let Some(parker) = registered {
             self.ring.tail().waiter.take_if(|(waiter, _)| Arc::ptr_eq(waiter, &parker));
         }
-        if outcome.is_err() {
+        if taken.is_none() {
             self.set_owner(&mut self.ring.head(), 0);
         }
         if unsettled {
             self.reconsider();
         }
         waited?;
-        outcome
+        match taken {
+            Some(taken) => Ok(taken),
+            None => Err(if closed { Error::Closed } else { Error::Unwaitable }),
+        }
     }
 
     #[inline]
@@ -267,7 +300,7 @@ impl Queue {
         mut head: Head<'_>,
         portion: &mut P,
     ) -> P::Taken {
-        if head.in_set | head.flagged | !head.room.is_empty() {
+        if head.is_observed() {
             return self.take_observed(head, portion);
         }
         portion.take(&mut head)

@@ -232,17 +232,15 @@ impl Queue {
     }
 
     fn switch(self: &Arc<Self>, change: impl FnOnce(u8) -> Result<u8>) -> Result<()> {
-        let (mut tail, _head) = self.lock();
+        let (mut tail, head) = self.lock();
         if tail.closed {
             return Err(Error::Closed);
         }
         self.gate.state.swap(change(self.gate.state.load(Relaxed))? | BACKLOG, AcqRel);
         // What is queued may have been announced to the handler alone.
+        drop(head);
         if !self.gate.is_open() && tail.holds(1) {
-            let mut after = Aftermath::default();
-            self.announce(&mut tail, &mut after);
-            drop((_head, tail));
-            after.run();
+            self.announce_and_unlock(tail);
         }
         Ok(())
     }

@@ -152,6 +152,7 @@ impl WaitSet {
     }
 
     /// The key of a ready EVD, driving the lanes once if there is none. It never blocks.
+    #[inline]
     pub fn try_wait(&self) -> Option<u64> {
         self.0.core.poll(Grip::Hold)
     }
@@ -228,8 +229,13 @@ impl Drop for Handle {
 }
 
 impl Core {
+    #[inline]
     fn poll(self: &Arc<Self>, grip: Grip) -> Option<u64> {
-        self.next_ready().or_else(|| self.feeders.drive(grip).then(|| self.next_ready())?)
+        self.next_ready().or_else(|| self.drive(grip))
+    }
+
+    fn drive(self: &Arc<Self>, grip: Grip) -> Option<u64> {
+        self.feeders.drive(grip).then(|| self.next_ready())?
     }
 
     /// Takes EVDs off the ready list until one has events.
@@ -246,6 +252,7 @@ impl Core {
     /// Gives a queue its ticket back, and returns its key if it is still worth reporting.
     #[inline]
     fn redeem(self: &Arc<Self>, ticket: Arc<Queue>) -> Option<u64> {
+        ticket.ring.approach_head();
         let queue = ticket.clone();
         let mut tail = queue.ring.tail();
         let ready = !queue.silenced.load(Relaxed) && tail.holds(1);
@@ -299,6 +306,13 @@ impl Core {
 }
 
 impl List {
+    #[cold]
+    fn wake(&mut self, after: &mut Aftermath) {
+        self.waiters.wake_one();
+        self.flag.iter().for_each(|flag| flag.ring());
+        self.task.take().into_iter().for_each(|task| after.push(Deferred::Wake(task)));
+    }
+
     #[inline]
     fn pop(&mut self) -> Option<Arc<Queue>> {
         let queue = self.ready.pop_front();
@@ -311,7 +325,7 @@ impl List {
 
 impl Queue {
     /// Puts the queue on its set's ready list, unless it is there already.
-    #[inline]
+    #[inline(always)]
     pub(super) fn mark_ready(&self, tail: &mut Tail<'_>, after: &mut Aftermath) {
         let Some(member) = tail.membership.as_mut().filter(|member| member.enabled) else { return };
         let Some(ticket) = member.ticket.take_if(|_| !self.silenced.load(Relaxed)) else { return };
@@ -319,9 +333,9 @@ impl Queue {
         let mut list = member.set.list.lock();
         if !list.closed {
             list.ready.push_back(ticket);
-            list.waiters.wake_one();
-            list.flag.iter().for_each(|flag| flag.ring());
-            list.task.take().into_iter().for_each(|task| after.push(Deferred::Wake(task)));
+            if !list.waiters.is_empty() | list.flag.is_some() | list.task.is_some() {
+                list.wake(after);
+            }
         }
     }
 

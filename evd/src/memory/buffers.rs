@@ -135,6 +135,14 @@ impl Buffers {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn is_revoked(&self) -> bool {
+        match &self.0 {
+            Repr::One(span) => span.is_revoked(),
+            Repr::List(_) => self.spans().iter().any(Span::is_revoked),
+        }
+    }
+
     /// Returns them to their pools, and gives `later` what must wait until no lock is held.
     #[inline(always)]
     pub(crate) fn vacate(self, later: impl FnMut(Vacancy)) {
@@ -145,7 +153,7 @@ impl Buffers {
     }
 
     /// Sets the lengths so that the segments hold `len` bytes, or all they can, front first.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fill_to(&mut self, mut len: usize) {
         match &mut self.0 {
             Repr::One(span) => span.resize(len),
@@ -180,18 +188,16 @@ impl From<Frozen> for Buffers {
         if view.len() <= MAX_SPAN {
             Self(Repr::One(Span::frozen(view)))
         } else {
-            Self::in_parts(view)
+            Self(Repr::List(Some(in_parts(view).into())))
         }
     }
 }
 
-impl Buffers {
-    #[cold]
-    fn in_parts(view: View) -> Self {
-        // No adapter takes this much in one post, but the refusal must give every byte back.
-        let part = |offset| Frozen(view.clone().narrow(offset, MAX_SPAN));
-        (0..view.len()).step_by(MAX_SPAN).map(part).collect()
-    }
+/// No adapter takes this much in one post, but the refusal must give every byte back.
+#[cold]
+fn in_parts(view: View) -> Vec<Span> {
+    let part = |offset| Span::frozen(view.clone().narrow(offset, MAX_SPAN));
+    (0..view.len()).step_by(MAX_SPAN).map(part).collect()
 }
 
 impl From<Segment> for Buffers {

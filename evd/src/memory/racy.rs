@@ -37,6 +37,15 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                 asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg_byte) _, in(reg) from.add(at),
                     in(reg) to.add(at), options(nostack, preserves_flags));
             }),
+            8..=64 => {
+                let word = |at| {
+                    asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) from.add(at),
+                        in(reg) to.add(at), options(nostack, preserves_flags));
+                };
+                // The last word may overlap the one before.
+                (0..(len - 1) / 8).for_each(|index| word(8 * index));
+                word(len - 8);
+            }
             _ => asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _,
                 inout("rcx") len => _, options(nostack, preserves_flags)),
         }

@@ -270,7 +270,7 @@ impl View {
     /// Ends the registration of the whole store, whoever still holds parts of it.
     pub(super) fn revoke(&self) {
         if let Some(store) = self.hold.chunk().store.upgrade() {
-            store.chunks.iter().for_each(|chunk| chunk.revoked.store(true, Release));
+            store.chunks.iter().for_each(|chunk| chunk.revoked.store(true, Relaxed));
             let registration = store.memory.registration.lock().take();
             drop(registration);
         }
@@ -355,7 +355,7 @@ impl Span {
 
     #[inline]
     pub(crate) fn is_revoked(&self) -> bool {
-        self.hold.chunk().revoked.load(Acquire)
+        self.hold.chunk().revoked.load(Relaxed)
     }
 
     #[inline]

@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     task::Waker,
@@ -35,7 +34,7 @@ impl Deferred {
 
 /// Collected under locks, and [`run`](Self::run) after them.
 #[derive(Default)]
-pub(crate) struct Aftermath(Vec<Deferred>);
+pub(crate) struct Aftermath(Option<Vec<Deferred>>);
 
 thread_local! {
     /// An empty list that keeps its capacity, so that the steady state allocates nothing.
@@ -44,12 +43,9 @@ thread_local! {
 }
 
 impl Aftermath {
-    #[inline]
     pub(crate) fn push(&mut self, deferred: Deferred) {
-        if self.0.capacity() == 0 {
-            self.0 = SPARE.try_with(Cell::take).unwrap_or_default();
-        }
-        self.0.push(deferred);
+        let spare = || SPARE.try_with(Cell::take).unwrap_or_default();
+        self.0.get_or_insert_with(spare).push(deferred);
     }
 
     /// The buffers are back in their pools at once, since whoever takes a later event counts on it.
@@ -64,24 +60,22 @@ impl Aftermath {
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.is_none()
     }
 
     #[inline]
-    pub(crate) fn run(&mut self) {
-        if !self.is_empty() {
-            self.run_all();
-        }
+    pub(crate) fn run(self) {
+        self.0.into_iter().for_each(Self::run_all);
     }
 
-    fn run_all(&mut self) {
-        for deferred in self.0.drain(..) {
+    fn run_all(mut list: Vec<Deferred>) {
+        for deferred in list.drain(..) {
             // A waker or a drop that panics must not cost the others their wake-ups.
             if catch_unwind(AssertUnwindSafe(|| deferred.run())).is_err() {
                 tracing::error!("a waker, or the owner of registered memory, panicked");
             }
         }
         // This fails only while the thread is exiting.
-        let _ = SPARE.try_with(|spare| spare.set(mem::take(&mut self.0)));
+        let _ = SPARE.try_with(|spare| spare.set(list));
     }
 }

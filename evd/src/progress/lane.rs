@@ -88,7 +88,7 @@ impl LaneCore {
     }
 
     /// Runs `act` under the lane's lock, then queues the events that it caused. It makes no upcall.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(&self, act: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.lock();
         let result = act(&mut state);
@@ -114,7 +114,7 @@ impl LaneCore {
             self.arm(state);
         }
         if !state.context.after.is_empty() {
-            let mut after = mem::take(&mut state.context.after);
+            let after = mem::take(&mut state.context.after);
             drop(guard);
             after.run();
         }
@@ -317,6 +317,6 @@ impl Drop for State {
     fn drop(&mut self) {
         self.retire();
         self.context.settle(&mut *self.driver);
-        self.context.after.run();
+        mem::take(&mut self.context.after).run();
     }
 }

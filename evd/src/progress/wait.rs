@@ -74,7 +74,7 @@ pub(crate) fn block<T>(
     if timeout != Some(Duration::ZERO) && in_upcall() {
         return Err(Error::InUpcall);
     }
-    let mut pace = Pace::new(timeout, feed.pauses());
+    let mut pace = Pace::new(timeout);
     loop {
         let version = feed.version();
         let found = feed.with_lanes(|lanes| -> Result<Option<T>> {
@@ -84,7 +84,8 @@ pub(crate) fn block<T>(
                 if let Some(found) = look(None) {
                     return Ok(Some(found));
                 }
-                if pace.should_sleep(active)? {
+                // Polling a lane is pause enough.
+                if pace.should_sleep(active, if lanes.is_empty() { feed.pauses() } else { 0 })? {
                     let parker = waiter.subscribe();
                     if let Some(found) = look(Some(&parker)) {
                         return Ok(Some(found));
@@ -109,21 +110,20 @@ struct Pace {
     deadline: Option<Instant>,
     idle_since: Option<Instant>,
     rounds_left: u32,
-    pauses: u32,
 }
 
 impl Pace {
     #[inline]
-    fn new(timeout: Option<Duration>, pauses: u32) -> Self {
+    fn new(timeout: Option<Duration>) -> Self {
         let rounds_left = if timeout == Some(Duration::ZERO) { 0 } else { ROUNDS - 1 };
-        Self { timeout, deadline: None, idle_since: None, rounds_left, pauses }
+        Self { timeout, deadline: None, idle_since: None, rounds_left }
     }
 
     #[inline]
-    fn should_sleep(&mut self, active: bool) -> Result<bool> {
+    fn should_sleep(&mut self, active: bool, pauses: u32) -> Result<bool> {
         if self.rounds_left > 0 && !active {
             self.rounds_left -= 1;
-            (0..self.pauses).for_each(|_| std::hint::spin_loop());
+            (0..pauses).for_each(|_| std::hint::spin_loop());
             return Ok(false);
         }
         let now = Instant::now();
@@ -162,7 +162,7 @@ impl<F: Feed + ?Sized> Waiter<'_, F> {
     }
 
     /// Returns whether there was traffic that is worth spinning for.
-    #[inline]
+    #[inline(always)]
     fn drive(&self) -> bool {
         let grip =
             if self.lanes.len() == 1 && self.parker.is_none() { Grip::Spin } else { Grip::Hold };

@@ -2,10 +2,10 @@
 
 use std::{any::Any, fmt, sync::Arc};
 
-use super::{Domain, End, Settings, SharedReceives, Ticket, Verdict, Work};
+use super::{ConnectionKey, Domain, End, Settings, SharedReceives, Ticket, Verdict, Work};
 use crate::{
     AsyncKind,
-    connection::{Record, Side},
+    connection::{Record, Sequencer, Side},
     progress::Aftermath,
 };
 
@@ -16,10 +16,18 @@ use crate::{
 /// work, breaks the connection with [`Error::Provider`](crate::Error::Provider).
 pub struct Connection<'a> {
     pub(super) record: &'a mut Record,
+    pub(super) touched: &'a mut Vec<ConnectionKey>,
     pub(super) after: &'a mut Aftermath,
 }
 
 impl Connection<'_> {
+    /// Any change may make an event due, so the lane will look.
+    #[inline(always)]
+    fn sequencer(&mut self) -> &mut Sequencer {
+        self.record.touch(self.touched);
+        &mut self.record.sequencer
+    }
+
     /// What the endpoint was created with.
     #[inline]
     pub fn settings(&self) -> &Settings {
@@ -45,26 +53,26 @@ impl Connection<'_> {
 
     /// Takes the next request, in post order. There is none before the connection is established,
     /// or once it has failed, ended or been disconnected abruptly.
-    #[inline]
+    #[inline(always)]
     pub fn take_request(&mut self) -> Option<(Ticket, &Work)> {
-        self.record.sequencer.take(Side::Requests)
+        self.sequencer().take(Side::Requests)
     }
 
     /// Takes the next receive, in post order. If there is none, the doorbell rings when there is.
     ///
     /// With a shared queue, take one only when a message has come for it.
-    #[inline]
+    #[inline(always)]
     pub fn take_receive(&mut self) -> Option<(Ticket, &Work)> {
         if self.record.shared.is_some() {
             self.record.borrow_shared(None, self.after)?;
         }
-        self.record.sequencer.take(Side::Receives)
+        self.sequencer().take(Side::Receives)
     }
 
     /// Takes the receive that was given to [`SharedReceives::post`] as `slot`.
     pub fn claim_shared(&mut self, slot: u32) -> Option<Ticket> {
         self.record.borrow_shared(Some(slot), self.after)?;
-        self.record.sequencer.take_borrowed()
+        self.sequencer().take_borrowed()
     }
 
     /// A request that was taken and is not yet completed.
@@ -88,34 +96,34 @@ impl Connection<'_> {
     /// Ends a request. Its memory must not be touched again.
     #[inline(always)]
     pub fn complete_request(&mut self, ticket: Ticket, verdict: Verdict) {
-        self.record.sequencer.complete(Side::Requests, ticket, verdict);
+        self.sequencer().complete(Side::Requests, ticket, verdict);
     }
 
     /// Ends a receive. Its memory must not be touched again.
     #[inline(always)]
     pub fn complete_receive(&mut self, ticket: Ticket, verdict: Verdict) {
-        self.record.sequencer.complete(Side::Receives, ticket, verdict);
+        self.sequencer().complete(Side::Receives, ticket, verdict);
     }
 
     /// The connection carries data. The connecting side passes what the peer accepted with.
     pub fn established(&mut self, private_data: &[u8]) {
-        self.record.sequencer.establish(private_data);
+        self.sequencer().establish(private_data);
     }
 
     /// Reports something that belongs to no post, with the provider's own code.
     pub fn report(&mut self, kind: AsyncKind, code: u32) {
-        self.record.sequencer.report(kind, code);
+        self.sequencer().report(kind, code);
     }
 
     /// Says why the connection is over. The first reason counts. Work that was taken may still
     /// complete, and no more is accepted.
     pub fn end(&mut self, reason: End) {
-        self.record.sequencer.end(reason);
+        self.sequencer().end(reason);
     }
 
     /// The driver has finished with the connection, its key and all of its memory.
-    pub fn drained(self) {
-        self.record.sequencer.drain();
+    pub fn drained(mut self) {
+        self.sequencer().drain();
     }
 }
 

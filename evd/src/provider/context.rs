@@ -44,8 +44,7 @@ impl Context {
     #[inline]
     pub fn connection(&mut self, key: ConnectionKey) -> Option<Connection<'_>> {
         let record = self.records.get_mut(key.0 as usize).filter(|it| it.sequencer.is_driven())?;
-        record.touch(&mut self.touched);
-        Some(Connection { record, after: &mut self.after })
+        Some(Connection { record, touched: &mut self.touched, after: &mut self.after })
     }
 
     /// Offers a peer's request to a listener's consumer. If the backlog is full, the request is
@@ -118,29 +117,36 @@ impl Context {
         let mut next = 0;
         while let Some(&key) = self.touched.get(next) {
             next += 1;
-            let index = key.0 as usize;
-            if self.records[index].sequencer.take_wants_doorbell() {
-                driver.doorbell(self, key);
-            }
-            if self.records[index].sequencer.take_wants_abort() {
-                driver.disconnect(self, key, Disconnect::Abrupt);
-            }
-            match self.records[index].deliver(&mut self.clock, &self.lane, &mut self.after) {
-                Delivery::UpToDate => {}
-                Delivery::NeedsUpcall => self.upcalls.push_back(key),
-                Delivery::Finished => {
-                    let record = self.records.remove(index);
-                    record
-                        .shared
-                        .iter()
-                        .filter(|_| record.starved)
-                        .for_each(|queue| queue.forget(record.id));
-                    self.after.discard(record);
-                }
+            let record = &mut self.records[key.0 as usize];
+            let delivery = match record.sequencer.is_steady() {
+                true => record.deliver_successes(&mut self.clock, &self.lane, &mut self.after),
+                false => self.deliver_change(driver, key),
+            };
+            if let Delivery::NeedsUpcall = delivery {
+                self.upcalls.push_back(key);
             }
         }
         self.touched.clear();
         self.onlookers.wake_all();
+    }
+
+    /// Delivers for a connection that is starting or ending, or has something to report.
+    #[cold]
+    fn deliver_change(&mut self, driver: &mut dyn Driver, key: ConnectionKey) -> Delivery {
+        let index = key.0 as usize;
+        if self.records[index].sequencer.take_wants_doorbell() {
+            driver.doorbell(self, key);
+        }
+        if self.records[index].sequencer.take_wants_abort() {
+            driver.disconnect(self, key, Disconnect::Abrupt);
+        }
+        let delivery = self.records[index].deliver(&mut self.clock, &self.lane, &mut self.after);
+        if let Delivery::Finished = delivery {
+            let record = self.records.remove(index);
+            record.shared.iter().filter(|_| record.starved).for_each(|it| it.forget(record.id));
+            self.after.discard(record);
+        }
+        delivery
     }
 
     #[inline]

@@ -23,8 +23,6 @@ pub struct Work {
     pub(crate) post: Post,
     /// How it ended, once it has.
     report: Option<Report>,
-    /// A message whose sender did not mark it [`Flags::SOLICITED`].
-    pub(crate) unsolicited: bool,
 }
 
 /// One segment of a [`Work`]. See [`Provider`](super::Provider) for when it may be touched.
@@ -43,22 +41,23 @@ impl Work {
     /// A slot that holds nothing.
     pub(crate) fn vacant() -> Self {
         let post = Post::send(Buffers::new());
-        Self { post, report: None, unsolicited: false }
+        Self { post, report: None }
     }
 
-    /// Puts a post into a vacant slot.
+    /// Puts a post into a vacant slot, and leaves `post` with no buffers.
     #[inline(always)]
-    pub(crate) fn fill(&mut self, post: Post) {
-        // What was there owns nothing, and not dropping it lets the post move without a detour.
-        mem::forget(mem::replace(&mut self.post, post));
-        (self.report, self.unsolicited) = (None, false);
+    pub(crate) fn fill(&mut self, post: &mut Post) {
+        post.move_to(&mut self.post);
+        self.report = None;
         self.post.open_destination();
     }
 
     /// Records how it ended, and cuts a destination to what landed in it. Returns `None`, with no
     /// change, if `verdict` is not a possible end for this work.
+    ///
+    /// With `solicited_only`, a message that was not marked so makes its receive unsignalled.
     #[inline(always)]
-    pub(crate) fn conclude(&mut self, verdict: Verdict) -> Option<Status> {
+    pub(crate) fn conclude(&mut self, verdict: Verdict, solicited_only: bool) -> Option<Status> {
         let (kind, size) = (self.operation().kind(), self.size());
         let receives = kind == OperationKind::Receive;
         let (report, landed) = match verdict {
@@ -66,12 +65,10 @@ impl Work {
                 (Report::success(kind, size as u64), size)
             }
             Verdict::Fetched(value) if kind.is_atomic() => (Report::success(kind, value), 0),
-            Verdict::Received { len, solicited } if receives && len as usize <= size => {
-                self.unsolicited = !solicited;
+            Verdict::Received { len, .. } if receives && len as usize <= size => {
                 (Report::success(kind, len.into()), len as usize)
             }
-            Verdict::Notified { len, immediate, solicited } if receives => {
-                self.unsolicited = !solicited;
+            Verdict::Notified { len, immediate, .. } if receives => {
                 (Report::notified(len, immediate), 0)
             }
             Verdict::Failed(fault, code) => (Report::failed(kind, fault, code), 0),
@@ -80,6 +77,12 @@ impl Work {
         };
         if landed != size && kind.fills() {
             self.post.buffers.fill_to(landed);
+        }
+        if solicited_only
+            && let Verdict::Received { solicited: false, .. }
+            | Verdict::Notified { solicited: false, .. } = verdict
+        {
+            self.post.flags |= Flags::UNSIGNALLED;
         }
         self.report = Some(report);
         Some(report.status())
@@ -92,7 +95,13 @@ impl Work {
 
     #[inline(always)]
     pub(crate) fn is_revoked(&self) -> bool {
-        self.post.buffers.spans().iter().any(|span| span.is_revoked())
+        self.post.buffers.is_revoked()
+    }
+
+    /// Whether it has succeeded, and has all of `flags`.
+    #[inline(always)]
+    pub(crate) fn succeeded_with(&self, flags: Flags) -> bool {
+        self.flags().contains(flags) && self.status() == Some(Status::Success)
     }
 
     /// Takes finished work out, and leaves the slot vacant.

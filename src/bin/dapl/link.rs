@@ -57,10 +57,9 @@ impl Link {
     #[inline(always)]
     pub(crate) fn next(&self) -> Result<Completion> {
         loop {
-            let event = if self.polls { self.poll() } else { self.evd.wait(Some(PATIENCE)) };
-            let event = event.map_err(|error| self.explain(error))?;
-            if let Some(completion) = success(event)? {
-                return Ok(completion);
+            match if self.polls { self.poll() } else { self.evd.wait(Some(PATIENCE)) } {
+                Ok(Event::Completion(done)) if done.status() == Status::Success => return Ok(done),
+                other => pass_over(other.map_err(|error| self.explain(error))?)?,
             }
         }
     }
@@ -78,7 +77,7 @@ impl Link {
         Err(Error::TimedOut)
     }
 
-    /// Appends at least one event to `events`, for [`success`] to sort.
+    /// Appends at least one event to `events`.
     #[inline]
     pub(crate) fn next_batch(&self, events: &mut Vec<Event>, max: usize) -> Result<()> {
         let taken = self.evd.wait_batch(events, max, Some(PATIENCE));
@@ -120,14 +119,13 @@ impl Link {
     }
 }
 
-/// The completion, if the event is a successful one. The final event is an error. Failures and
+/// Judges an event that is no successful completion. The final event is an error. Failures and
 /// flushes are passed over, since the final event follows with the cause.
-#[inline(always)]
-pub(crate) fn success(event: Event) -> Result<Option<Completion>> {
+#[cold]
+pub(crate) fn pass_over(event: Event) -> Result<()> {
     match event {
-        Event::Completion(done) if done.status() == Status::Success => Ok(Some(done)),
         Event::Connection(change) if change.is_final() => Err(ending(&change)),
-        _ => Ok(None),
+        _ => Ok(()),
     }
 }
 

@@ -76,7 +76,8 @@ pub(crate) struct Lane<N: Network> {
     entries: Slab<Entry<N::Link>>,
     /// The slot of each key.
     slots: Vec<usize>,
-    polled: VecDeque<usize>,
+    /// Oldest first.
+    polled: Vec<usize>,
     queued: VecDeque<usize>,
     /// Deadlines move often and rarely pass, so a timer is only checked when it comes up.
     timers: BinaryHeap<Reverse<(Instant, usize)>>,
@@ -100,7 +101,7 @@ impl<N: Network> Lane<N> {
             poller: Poller::new()?,
             entries: Slab::new(),
             slots: Vec::new(),
-            polled: VecDeque::with_capacity(N::Link::POLLED),
+            polled: Vec::with_capacity(N::Link::POLLED),
             queued: VecDeque::new(),
             timers: BinaryHeap::new(),
             spares: Spares::default(),
@@ -145,7 +146,7 @@ impl<N: Network> Lane<N> {
     }
 
     /// Makes a session one of the polled, and serves it.
-    #[inline]
+    #[inline(always)]
     fn attend(&mut self, slot: usize, receive: bool, context: &mut Context) -> bool {
         if self.entries[slot].attention != Attention::Polled {
             self.start_polling(slot);
@@ -161,7 +162,7 @@ impl<N: Network> Lane<N> {
             self.park_oldest();
             self.eager_polls = CROWDED_POLLS;
         }
-        self.polled.push_back(slot);
+        self.polled.push(slot);
         let entry = &mut self.entries[slot];
         (entry.attention, entry.active) = (Attention::Polled, true);
         entry.session().into_iter().for_each(|session| session.link.unpark());
@@ -169,7 +170,7 @@ impl<N: Network> Lane<N> {
 
     /// Stops polling the connection that has been polled the longest.
     fn park_oldest(&mut self) {
-        let Some(slot) = self.polled.pop_front() else { return };
+        let slot = self.polled.remove(0);
         let entry = &mut self.entries[slot];
         if entry.session().is_none_or(Session::park) {
             entry.attention = Attention::Parked;
@@ -179,7 +180,7 @@ impl<N: Network> Lane<N> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn serve(&mut self, slot: usize, receive: bool, context: &mut Context) -> bool {
         let entry = &mut self.entries[slot];
         let Some(session) = entry.session() else { return false };
@@ -248,6 +249,7 @@ impl<N: Network> Lane<N> {
     }
 
     /// Acts on edges and deadlines. Returns whether there were any that mattered.
+    #[inline(never)] // Its frame is large, and would be every poll's.
     fn look(&mut self, now: Instant, context: &mut Context) -> bool {
         self.next_look = now + N::Link::LOOK_INTERVAL;
         let mut active = false;

@@ -53,11 +53,8 @@ impl<L: Link> Session<L> {
 
     #[inline]
     fn may_receive(&self) -> bool {
-        match self.engine.input {
-            Input::Open | Input::Unwanted => self.link.may_have_input(),
-            Input::Resumed => true,
-            Input::Starved | Input::Over => false,
-        }
+        let input = self.engine.input;
+        input == Input::Resumed || input.is_read() && self.link.may_have_input()
     }
 
     #[inline]
@@ -66,47 +63,53 @@ impl<L: Link> Session<L> {
     }
 
     /// Moves what can be moved, inwards too if `receive`. Returns whether anything was.
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve(
         &mut self,
         receive: bool,
         context: &mut Context,
         spares: &mut Spares,
     ) -> bool {
-        let Some(key) = self.key else { return self.engine.linger(&mut self.link, spares) };
-        self.exchange(receive, key, context, spares).unwrap_or_else(|stop| {
-            self.stop(stop, None, context, spares);
-            true
-        })
+        if self.key.is_none() {
+            return self.engine.linger(&mut self.link, spares);
+        }
+        let received = receive && self.may_receive() && self.receive(context, spares);
+        received | (self.may_transmit() && self.transmit(context, spares))
     }
 
-    #[inline]
-    fn exchange(
-        &mut self,
-        receive: bool,
-        key: ConnectionKey,
-        context: &mut Context,
-        spares: &mut Spares,
-    ) -> Result<bool, Stop> {
-        let mut moved = false;
-        if receive && self.may_receive() {
-            let accepting = self.engine.awaits_ready();
-            moved =
-                self.engine.receive(&mut Turn { stream: &mut self.link, spares, context, key })?;
-            if accepting && !self.engine.awaits_ready() {
-                self.limit = None;
-            }
-            if self.engine.input != Input::Starved {
-                self.starves = None;
-            } else if moved || self.starves.is_none() {
-                self.starves = Instant::now().checked_add(self.receive_timeout);
-            }
+    #[inline(never)]
+    fn receive(&mut self, context: &mut Context, spares: &mut Spares) -> bool {
+        let Some(key) = self.key else { return false };
+        let accepting = self.engine.awaits_ready();
+        let moved =
+            match self.engine.receive(&mut Turn { stream: &mut self.link, context, key }, spares) {
+                Ok(moved) => moved,
+                Err(stop) => return self.stop_for(stop, context, spares),
+            };
+        if accepting && !self.engine.awaits_ready() {
+            self.limit = None;
         }
-        if self.may_transmit() {
-            moved |=
-                self.engine.transmit(&mut Turn { stream: &mut self.link, spares, context, key })?;
+        if self.engine.input != Input::Starved {
+            self.starves = None;
+        } else if moved || self.starves.is_none() {
+            self.starves = Instant::now().checked_add(self.receive_timeout);
         }
-        Ok(moved)
+        moved
+    }
+
+    #[inline(never)]
+    fn transmit(&mut self, context: &mut Context, spares: &mut Spares) -> bool {
+        let Some(key) = self.key else { return false };
+        let moved =
+            self.engine.transmit(&mut Turn { stream: &mut self.link, context, key }, spares);
+        moved.unwrap_or_else(|stop| self.stop_for(stop, context, spares))
+    }
+
+    /// Stops for the engine's own reason, which counts as having moved.
+    #[cold]
+    fn stop_for(&mut self, stop: Stop, context: &mut Context, spares: &mut Spares) -> bool {
+        self.stop(stop, None, context, spares);
+        true
     }
 
     /// Starts a graceful disconnect.
@@ -186,8 +189,6 @@ impl<L: Link> Session<L> {
         let Engine { input, output, .. } = self.engine;
         input != Input::Resumed
             && output != Output::Ready
-            && self
-                .link
-                .park(matches!(input, Input::Open | Input::Unwanted), output == Output::Blocked)
+            && self.link.park(input.is_read(), output == Output::Blocked)
     }
 }

@@ -1,6 +1,8 @@
 //! Scratch space. A lane lends it to a connection for one call, and the connection keeps it only
 //! while it holds bytes. So an idle connection has none.
 
+use std::mem;
+
 use super::stream::MAX_BATCH;
 use crate::{
     memory::{Sink, Source},
@@ -24,6 +26,9 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
+    fn new() -> Self {
+        Self { bytes: vec![0; CAPACITY].into(), start: 0, end: 0 }
+    }
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.end - self.start
@@ -98,29 +103,46 @@ impl Buffer {
     }
 }
 
-/// A lane's unused buffers.
-#[derive(Debug, Default)]
-pub(crate) struct Spares(Vec<Box<[u8]>>);
+/// A lane's buffers.
+#[derive(Debug)]
+pub(crate) struct Spares {
+    /// The one that is lent, so that a call that leaves no bytes behind moves no buffer.
+    current: Buffer,
+    unused: Vec<Buffer>,
+}
+
+impl Default for Spares {
+    fn default() -> Self {
+        Self { current: Buffer::new(), unused: Vec::new() }
+    }
+}
 
 impl Spares {
-    /// Takes the buffer that a connection has `kept`, or else an empty one.
-    #[inline]
-    pub(super) fn lend(&mut self, kept: &mut Option<Buffer>) -> Buffer {
-        kept.take().unwrap_or_else(|| {
-            let bytes = self.0.pop().unwrap_or_else(|| vec![0; CAPACITY].into());
-            Buffer { bytes, start: 0, end: 0 }
-        })
+    /// Lends the buffer that a connection has `kept`, or else an empty one.
+    #[inline(always)]
+    pub(super) fn lend(&mut self, kept: &mut Option<Buffer>) -> &mut Buffer {
+        (self.current.start, self.current.end) = (0, 0);
+        if kept.is_some() {
+            self.restore(kept);
+        }
+        &mut self.current
     }
 
-    /// Takes a buffer back, unless it holds bytes: then it is for the connection to keep.
-    #[inline]
-    pub(super) fn reclaim(&mut self, buffer: Buffer) -> Option<Buffer> {
-        if !buffer.is_empty() {
-            return Some(buffer);
+    fn restore(&mut self, kept: &mut Option<Buffer>) {
+        let idle = kept.take().map(|kept| mem::replace(&mut self.current, kept));
+        self.unused.extend(idle.filter(|_| self.unused.len() < KEPT));
+    }
+
+    /// Ends a loan. If the buffer holds bytes, the connection keeps it.
+    #[inline(always)]
+    pub(super) fn reclaim(&mut self, kept: &mut Option<Buffer>) {
+        if !self.current.is_empty() {
+            self.give_away(kept);
         }
-        if self.0.len() < KEPT {
-            self.0.push(buffer.bytes);
-        }
-        None
+    }
+
+    fn give_away(&mut self, kept: &mut Option<Buffer>) {
+        let next = self.unused.pop().unwrap_or_else(Buffer::new);
+        *kept = Some(mem::replace(&mut self.current, next));
     }
 }

@@ -66,10 +66,11 @@ impl Inbound {
         shared: &mut Shared,
         input: &mut Input,
         turn: &mut Turn<'_, S>,
+        spares: &mut Spares,
     ) -> Result<bool, Stop> {
-        let mut buffer = turn.spares.lend(&mut self.kept);
-        let outcome = self.pump(shared, input, &mut buffer, turn);
-        self.kept = turn.spares.reclaim(buffer);
+        let buffer = spares.lend(&mut self.kept);
+        let outcome = self.pump(shared, input, buffer, turn);
+        spares.reclaim(&mut self.kept);
         outcome
     }
 
@@ -84,7 +85,7 @@ impl Inbound {
         let mut moved = 0;
         if *input == Input::Resumed {
             moved = buffer.len();
-            *input = self.parse::<S>(shared, buffer, &mut queues(turn.context, turn.key)?)?;
+            *input = self.parse_any::<S>(shared, buffer, &mut queues(turn.context, turn.key)?)?;
             moved -= buffer.len();
         }
         while *input == Input::Open && moved < BUDGET {
@@ -120,7 +121,7 @@ impl Inbound {
     }
 
     /// Acts on everything in the buffer that can be acted on.
-    #[inline]
+    #[inline(always)]
     fn parse<S: Stream>(
         &mut self,
         shared: &mut Shared,
@@ -157,7 +158,7 @@ impl Inbound {
                 return Ok(Input::Open);
             }
             let blame = |stop| match stop {
-                Stop::Fault(fault, None) => Stop::Fault(fault, Quote::of(bytes)),
+                Stop::Fault(fault, None) => Stop::blame(fault, Quote::of(bytes)),
                 stop => stop,
             };
             let decoded = Header::decode(bytes).map_err(|fault| blame(fault.into()))?;
@@ -353,24 +354,19 @@ impl Inbound {
 
     /// Forgets whatever has not been acted on.
     pub(super) fn abandon(&mut self, spares: &mut Spares) {
-        if let Some(mut buffer) = std::mem::take(self).kept {
-            buffer.consume(buffer.len());
-            spares.reclaim(buffer);
-        }
+        spares.lend(&mut std::mem::take(self).kept);
     }
 
     /// Reads and drops what has come. Returns whether more may.
     pub(super) fn discard<S: Stream>(&mut self, stream: &mut S, spares: &mut Spares) -> bool {
-        let mut buffer = spares.lend(&mut None);
+        let buffer = spares.lend(&mut None);
         let mut left = BUDGET;
-        let open = loop {
+        loop {
             match stream.read(&[buffer.vacancy()]) {
                 Ok(Some(count)) if (1..left).contains(&count) => left -= count,
                 outcome => break matches!(outcome, Ok(Some(_))),
             }
-        };
-        spares.reclaim(buffer);
-        open
+        }
     }
 }
 

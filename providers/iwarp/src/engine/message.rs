@@ -65,7 +65,7 @@ impl Message {
             }
             Kind::Response { source, request, .. } => {
                 let granted = Granted::ask(&shared.keys, source, self.len, Access::REMOTE_READ);
-                granted.map(Payload::Exposed).map_err(|fault| Stop::Fault(fault, request))
+                granted.map(Payload::Exposed).map_err(|fault| Stop::blame(fault, request))
             }
         }
     }

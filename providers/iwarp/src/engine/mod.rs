@@ -50,7 +50,7 @@ const HELLO: Place = Place { key: u32::from_be_bytes(*b"dapl"), address: 1 };
 const GOODBYE: Place = Place { address: 2, ..HELLO };
 
 /// Why a connection can go no further.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {
     /// One side has disconnected.
     Closed,
@@ -59,12 +59,20 @@ pub(crate) enum Stop {
     /// The peer's stream has ended with no goodbye.
     Ended,
     /// The peer did something wrong, in the quoted frame if there is one.
-    Fault(Fault, Option<Quote>),
+    Fault(Fault, Option<Box<Quote>>),
     /// The peer says that we did.
     Terminated(Code),
     /// A post cannot be carried out, and has been failed.
     Impossible(&'static str),
     Broken(Broken),
+}
+
+impl Stop {
+    /// The quote is boxed, since every call's result has room for a `Stop`.
+    #[cold]
+    fn blame(fault: Fault, culprit: Option<Quote>) -> Self {
+        Self::Fault(fault, culprit.map(Box::new))
+    }
 }
 
 impl From<Fault> for Stop {
@@ -93,6 +101,14 @@ pub(crate) enum Input {
     Over,
 }
 
+impl Input {
+    /// Whether the stream is read when it has bytes.
+    #[inline]
+    pub(crate) fn is_read(self) -> bool {
+        matches!(self, Self::Open | Self::Unwanted)
+    }
+}
+
 /// Whether there is a point in writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Output {
@@ -109,12 +125,12 @@ pub(crate) enum Output {
 /// What a connection needs of its lane during one call.
 pub(crate) struct Turn<'a, S> {
     pub(crate) stream: &'a mut S,
-    pub(crate) spares: &'a mut Spares,
+
     pub(crate) context: &'a mut Context,
     pub(crate) key: ConnectionKey,
 }
 
-/// The connection's work queues. Asking for them makes the library look for events afterwards.
+/// The connection's work queues.
 #[inline]
 fn queues(context: &mut Context, key: ConnectionKey) -> Result<Connection<'_>, Stop> {
     context.connection(key).ok_or(Stop::Closed)
@@ -216,14 +232,18 @@ impl Engine {
 
     /// Reads, and acts on what came. Returns whether anything did.
     #[inline]
-    pub(crate) fn receive<S: Stream>(&mut self, turn: &mut Turn<'_, S>) -> Result<bool, Stop> {
+    pub(crate) fn receive<S: Stream>(
+        &mut self,
+        turn: &mut Turn<'_, S>,
+        spares: &mut Spares,
+    ) -> Result<bool, Stop> {
         if self.input == Input::Unwanted {
-            return self.discard(turn.stream, turn.spares).then_some(false).ok_or(Stop::Closed);
+            return self.discard(turn.stream, spares).then_some(false).ok_or(Stop::Closed);
         }
         let before = (self.shared.heard, self.shared.greeted, self.shared.awaited.len());
-        let moved = match self.inbound.receive(&mut self.shared, &mut self.input, turn) {
+        let moved = match self.inbound.receive(&mut self.shared, &mut self.input, turn, spares) {
             Ok(moved) => moved,
-            Err(stop) => return self.input_stopped(stop, turn),
+            Err(stop) => return self.input_stopped(stop, turn, spares),
         };
         let after = (self.shared.heard, self.shared.greeted, self.shared.awaited.len());
         if after != before || !self.shared.owed.is_empty() {
@@ -237,11 +257,12 @@ impl Engine {
         &mut self,
         stop: Stop,
         turn: &mut Turn<'_, S>,
+        spares: &mut Spares,
     ) -> Result<bool, Stop> {
         match stop {
             Stop::Fault(..) if self.output != Output::Over => {
                 // Earlier requests were in order, and deserve their answers if those fit.
-                let _ = self.outbound.answer_only(&mut self.shared, turn);
+                let _ = self.outbound.answer_only(&mut self.shared, turn, spares);
                 Err(stop)
             }
             // Whatever a failed write learnt, a later read is told only that the stream is over.
@@ -250,7 +271,7 @@ impl Engine {
                 match errno.map(Broken::Socket) {
                     Some(broken) => Err(broken.into()),
                     None if self.shared.greeted || !self.inbound.is_between_frames() => Err(stop),
-                    None => self.input_stopped(Stop::Closed, turn),
+                    None => self.input_stopped(Stop::Closed, turn, spares),
                 }
             }
             Stop::Closed => {
@@ -265,9 +286,13 @@ impl Engine {
 
     /// Writes what is due. Returns whether the stream took anything.
     #[inline]
-    pub(crate) fn transmit<S: Stream>(&mut self, turn: &mut Turn<'_, S>) -> Result<bool, Stop> {
+    pub(crate) fn transmit<S: Stream>(
+        &mut self,
+        turn: &mut Turn<'_, S>,
+        spares: &mut Spares,
+    ) -> Result<bool, Stop> {
         let before = self.outbound.written();
-        match self.outbound.transmit(&mut self.shared, self.closing, turn) {
+        match self.outbound.transmit(&mut self.shared, self.closing, turn, spares) {
             Ok(output) => self.output = output,
             Err(Stop::Broken(Broken::Socket(
                 errno @ (Errno::PIPE
@@ -306,12 +331,14 @@ impl Engine {
         let protocol = |text: &str| End::Broken(Error::Protocol(text.into()));
         let lost = |text: &str| End::Broken(Error::PeerLost(text.into()));
         let give_up = Header::terminate(Fault::Local, None);
+        let is_cut = matches!(stop, Stop::Ended | Stop::Broken(_));
         let (last_words, end) = match stop {
             Stop::Closed => (self.outbound.goodbye(&self.shared), End::Disconnected),
             Stop::GaveUp => (self.shared.may_send().then_some(give_up), End::TimedOut),
-            Stop::Fault(fault, culprit) => {
-                (Some(Header::terminate(fault, culprit)), protocol(fault.text()))
-            }
+            Stop::Fault(fault, culprit) => (
+                Some(Header::terminate(fault, culprit.map(|quote| *quote))),
+                protocol(fault.text()),
+            ),
             Stop::Terminated(code) => {
                 (None, End::Broken(Error::Terminated(format!("it was sent {code}").into())))
             }
@@ -327,7 +354,7 @@ impl Engine {
             }
         };
         self.inbound.abandon(spares);
-        if matches!(stop, Stop::Ended | Stop::Broken(_)) {
+        if is_cut {
             (self.input, self.output) = (Input::Over, Output::Over);
         } else {
             self.input = Input::Unwanted;

@@ -60,15 +60,16 @@ impl Outbound {
         shared: &mut Shared,
         closing: bool,
         turn: &mut Turn<'_, S>,
+        spares: &mut Spares,
     ) -> Result<Output, Stop> {
         let mut queues = queues(turn.context, turn.key)?;
-        let mut buffer = turn.spares.lend(&mut self.kept);
-        let mut outcome = self.pump(shared, &mut buffer, turn.stream, &mut queues, true);
+        let buffer = spares.lend(&mut self.kept);
+        let mut outcome = self.pump(shared, buffer, turn.stream, &mut queues, true);
         if closing && outcome == Ok(Output::Idle) && queues.unfinished_requests() == 0 {
-            self.end_with(self.goodbye(shared), shared.terms.crc, &mut buffer);
-            outcome = self.drain(&mut buffer, turn.stream).map_err(Stop::from);
+            self.end_with(self.goodbye(shared), shared.terms.crc, buffer);
+            outcome = self.drain(buffer, turn.stream).map_err(Stop::from);
         }
-        self.kept = turn.spares.reclaim(buffer);
+        spares.reclaim(&mut self.kept);
         outcome
     }
 
@@ -77,15 +78,16 @@ impl Outbound {
         &mut self,
         shared: &mut Shared,
         turn: &mut Turn<'_, S>,
+        spares: &mut Spares,
     ) -> Result<(), Stop> {
         let mut queues = queues(turn.context, turn.key)?;
-        let mut buffer = turn.spares.lend(&mut self.kept);
-        let outcome = self.pump(shared, &mut buffer, turn.stream, &mut queues, false);
-        self.kept = turn.spares.reclaim(buffer);
+        let buffer = spares.lend(&mut self.kept);
+        let outcome = self.pump(shared, buffer, turn.stream, &mut queues, false);
+        spares.reclaim(&mut self.kept);
         outcome.map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pump<S: Stream>(
         &mut self,
         shared: &mut Shared,
@@ -95,6 +97,9 @@ impl Outbound {
         requests: bool,
     ) -> Result<Output, Stop> {
         let (start, mut more) = (self.written, !self.ending);
+        if more && requests && buffer.is_empty() && self.has_only_requests(shared) {
+            more = self.gather_whole_sends::<S>(buffer, queues);
+        }
         loop {
             if !self.flush(buffer, stream)? {
                 return Ok(Output::Blocked);
@@ -113,8 +118,49 @@ impl Outbound {
         }
     }
 
+    #[inline(always)]
+    fn owes_hello(&self, shared: &Shared) -> bool {
+        !self.said_hello && (shared.terms.opening == Opening::SendReady || shared.greeted)
+    }
+
+    /// Whether the next frame is the next request's, with no CRC and nothing to wait for.
+    #[inline(always)]
+    fn has_only_requests(&self, shared: &Shared) -> bool {
+        shared.may_send()
+            && !self.owes_hello(shared)
+            && !shared.terms.crc
+            && self.current.is_none()
+            && shared.owed.is_empty()
+            && shared.awaited.is_empty()
+    }
+
+    /// Frames small sends of one segment, until the buffer holds a batch or another request is next.
+    /// Returns `false` if it ran out of requests instead.
+    #[inline(always)]
+    fn gather_whole_sends<S: Stream>(
+        &mut self,
+        buffer: &mut Buffer,
+        queues: &mut Connection<'_>,
+    ) -> bool {
+        while let Some(next) = queues.peek_request() {
+            let is_small = |only: memory::Source<'_>| only.len() < S::GATHER_BELOW;
+            let is_whole = matches!(next.operation(), Operation::Send)
+                && memory::only_source(next).is_some_and(is_small);
+            if !is_whole || buffer.len() >= S::BATCH {
+                return true;
+            }
+            let Some((ticket, work)) = queues.take_request() else { break };
+            let (sequence, solicited) =
+                (count(&mut self.sends), work.flags().contains(Flags::SOLICITED));
+            let header = Header::Send { sequence, offset: 0, solicited, last: true };
+            buffer.push_frame(header, (work.size(), memory::only_source(work)), false);
+            self.framed(ticket);
+        }
+        false
+    }
+
     /// Writes the buffer, and returns whether all of it went.
-    #[inline]
+    #[inline(always)]
     fn flush<S: Stream>(&mut self, buffer: &mut Buffer, stream: &mut S) -> Result<bool, Broken> {
         if !buffer.is_empty() {
             let count = stream.write(&[buffer.bytes().into()])?;
@@ -129,7 +175,7 @@ impl Outbound {
     }
 
     /// Completes the sends and writes whose last frames have gone.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, queues: &mut Connection<'_>) {
         while self.settled != self.framed {
             let ticket = Ticket(self.settled);
@@ -153,7 +199,7 @@ impl Outbound {
 
     /// Fills an empty buffer with frames, until it holds a batch or a large message is next.
     /// Returns `false` if it ran out of things to send instead.
-    #[inline]
+    #[inline(never)]
     fn gather<S: Stream>(
         &mut self,
         shared: &mut Shared,
@@ -165,7 +211,7 @@ impl Outbound {
         if !shared.may_send() {
             return Ok(false);
         }
-        if !self.said_hello && (shared.terms.opening == Opening::SendReady || shared.greeted) {
+        if self.owes_hello(shared) {
             self.said_hello = true;
             buffer.push_control(Header::Write { to: HELLO, last: true }, crc);
         }
@@ -182,7 +228,13 @@ impl Outbound {
                 self.start_response(shared, buffer);
             } else {
                 self.answered_last = false;
-                let started = requests && self.start_request::<S>(shared, buffer, queues)?;
+                if requests
+                    && self.has_only_requests(shared)
+                    && !self.gather_whole_sends::<S>(buffer, queues)
+                {
+                    return Ok(false);
+                }
+                let started = requests && self.start_request(shared, buffer, queues)?;
                 if !started && shared.owed.is_empty() {
                     return Ok(false);
                 }
@@ -209,8 +261,7 @@ impl Outbound {
     }
 
     /// Takes the next request unless it has to wait. Returns whether it did.
-    #[inline(always)]
-    fn start_request<S: Stream>(
+    fn start_request(
         &mut self,
         shared: &mut Shared,
         buffer: &mut Buffer,
@@ -226,13 +277,7 @@ impl Outbound {
         match *work.operation() {
             Operation::Send => {
                 let sequence = count(&mut self.sends);
-                if let Some(only) = memory::only_source(work).filter(|_| len < S::GATHER_BELOW) {
-                    let header = Header::Send { sequence, offset: 0, solicited, last: true };
-                    buffer.push_frame(header, (len, [only]), shared.terms.crc);
-                    self.framed(ticket);
-                } else {
-                    self.start(Kind::Send { ticket, sequence, solicited }, len);
-                }
+                self.start(Kind::Send { ticket, sequence, solicited }, len);
             }
             Operation::Write { address, key, immediate } => {
                 self.start(
@@ -342,9 +387,9 @@ impl Outbound {
         crc: bool,
         spares: &mut Spares,
     ) {
-        let mut buffer = spares.lend(&mut self.kept);
-        self.end_with(last_words, crc, &mut buffer);
-        self.kept = spares.reclaim(buffer);
+        let buffer = spares.lend(&mut self.kept);
+        self.end_with(last_words, crc, buffer);
+        spares.reclaim(&mut self.kept);
     }
 
     fn end_with(&mut self, last_words: Option<Header>, crc: bool, buffer: &mut Buffer) {
@@ -359,9 +404,9 @@ impl Outbound {
         stream: &mut S,
         spares: &mut Spares,
     ) -> Result<Output, Broken> {
-        let mut buffer = spares.lend(&mut self.kept);
-        let outcome = self.drain(&mut buffer, stream);
-        self.kept = spares.reclaim(buffer);
+        let buffer = spares.lend(&mut self.kept);
+        let outcome = self.drain(buffer, stream);
+        spares.reclaim(&mut self.kept);
         outcome
     }
 

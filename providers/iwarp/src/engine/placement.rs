@@ -112,7 +112,7 @@ impl Partial {
             // The frame's own header may have left the buffer, so this one stands for the rest of it.
             let mut header = [0; MAX_LEN];
             Header::Write { to, last: self.last }.encode(self.payload, &mut header);
-            Stop::Fault(fault, Quote::of(&header))
+            Stop::blame(fault, Quote::of(&header))
         })
     }
 

@@ -137,12 +137,12 @@ impl Lane {
             engine.linger(stream, spares);
             return Ok(());
         };
-        let mut turn = Turn { stream, spares, context, key };
+        let mut turn = Turn { stream, context, key };
         if !matches!(engine.input, Input::Starved | Input::Over) {
-            engine.receive(&mut turn)?;
+            engine.receive(&mut turn, spares)?;
         }
         if matches!(engine.output, Output::Ready | Output::Blocked) {
-            engine.transmit(&mut turn)?;
+            engine.transmit(&mut turn, spares)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@
 use std::convert::Infallible;
 
 use anyhow::{Context, Result, ensure};
-use dapl::{Frozen, Pool, Post};
+use dapl::{Event, Frozen, Pool, Post, Status};
 
 use super::{
     Measured, WARM_UP_PARTS, check,
@@ -15,7 +15,7 @@ use super::{
     plan::Plan,
     quiet_send,
 };
-use crate::link::{Link, PATIENCE, success};
+use crate::link::{Link, PATIENCE, pass_over};
 
 pub(super) const TALLY_SIZE: usize = 16;
 /// Tallies come a quarter of a window apart, rounded up, and one more answers a mark.
@@ -133,8 +133,13 @@ pub(super) fn receive(
         link.next_batch(&mut events, GULP)?;
         let mut marked = false;
         for event in events.drain(..) {
-            let Some(arrived) = success(event)? else { continue };
-            let arrived = arrived.into_buffers();
+            let arrived = match event {
+                Event::Completion(done) if done.status() == Status::Success => done.into_buffers(),
+                other => {
+                    pass_over(other)?;
+                    continue;
+                }
+            };
             tally.add(1, arrived.len());
             if arrived.len() != plan.size {
                 (marked, warm) = (true, true);

@@ -160,7 +160,7 @@ impl Stream for ShmLink {
     const BATCH: usize = 4 * 1024;
     const GATHER_BELOW: usize = 1024;
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, sinks: &[Sink<'_>]) -> Result<Option<usize>, Broken> {
         let mut done = 0;
         for &sink in sinks {
@@ -187,7 +187,7 @@ impl Stream for ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, sources: &[Source<'_>]) -> Result<usize, Broken> {
         if self.hung_up {
             return Err(Broken::Socket(Errno::PIPE));

@@ -111,10 +111,13 @@ impl Ring {
         &self.shared().cells[(at.cell % CELLS) as usize]
     }
 
-    /// The bulk ring from `at` to its end.
+    /// Where a record of `len` bytes lies: in its cell, or else from `at` to the end of the bulk ring.
     #[inline]
-    fn bulk(&self, at: Position) -> Sink<'_> {
-        Sink::atomic(&self.shared().bulk[at.bulk_offset() / 8..])
+    fn record(&self, at: Position, len: usize) -> Sink<'_> {
+        Sink::atomic(match len {
+            ..=INLINE => &self.cell(at).inline,
+            _ => &self.shared().bulk[at.bulk_offset() / 8..],
+        })
     }
 }
 
@@ -169,9 +172,13 @@ impl Writer {
 
     #[inline]
     fn known_room(&self) -> usize {
-        // One cell stays free, so that the stream can always be ended.
-        let has_cell = self.next.cell - self.freed.cell < CELLS - 1;
-        if has_cell { BULK - (self.next.bulk - self.freed.bulk) as usize } else { 0 }
+        if self.has_cell() { BULK - (self.next.bulk - self.freed.bulk) as usize } else { 0 }
+    }
+
+    /// One cell stays free, so that the stream can always be ended.
+    #[inline]
+    fn has_cell(&self) -> bool {
+        self.next.cell - self.freed.cell < CELLS - 1
     }
 
     /// Learns the reader's position, and says whether it has moved.
@@ -188,25 +195,31 @@ impl Writer {
     }
 
     /// Writes as much of `bytes` as fits, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, bytes: Source<'_>) -> Result<usize, Corrupt> {
+        if (1..=INLINE).contains(&bytes.len()) && self.has_cell() {
+            self.put(bytes);
+            return Ok(bytes.len());
+        }
+        self.write_in_slices(bytes)
+    }
+
+    #[inline(always)]
+    fn put(&mut self, record: Source<'_>) {
+        self.ring.record(self.next, record.len()).copy_from(record);
+        self.stamp(record.len() as u32);
+        self.next.pass(record.len());
+    }
+
+    fn write_in_slices(&mut self, bytes: Source<'_>) -> Result<usize, Corrupt> {
         let mut done = 0;
         while done < bytes.len() {
             let wanted = (bytes.len() - done).min(SLICE).min(BULK - self.next.bulk_offset());
             let record = bytes.skip(done).take(wanted.min(self.room(wanted)?));
-            match record.len() {
-                0 => break,
-                1..=INLINE => {
-                    let mut words = [[0; 8]; INLINE_WORDS];
-                    Sink::from(words.as_flattened_mut()).copy_from(record);
-                    for (to, word) in self.ring.cell(self.next).inline.iter().zip(words) {
-                        to.store(u64::from_ne_bytes(word), Relaxed);
-                    }
-                }
-                _ => self.ring.bulk(self.next).copy_from(record),
+            if record.len() == 0 {
+                break;
             }
-            self.stamp(record.len() as u32);
-            self.next.pass(record.len());
+            self.put(record);
             done += record.len();
         }
         Ok(done)
@@ -263,9 +276,24 @@ impl Reader {
     }
 
     /// Fills as much of `sink` as it can and returns how much, or `None` at the end of the stream.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&mut self, sink: Sink<'_>) -> Result<Option<usize>, Corrupt> {
         let mut done = 0;
+        while self.record.is_empty() {
+            let Some((lap, len)) = self.stamp() else { return Ok(Some(done)) };
+            let len = len as usize;
+            if lap != self.next.lap() || !(1..=INLINE.min(sink.len() - done)).contains(&len) {
+                break;
+            }
+            sink.skip(done).copy_from(self.ring.record(self.next, len).as_source().take(len));
+            self.next.pass(len);
+            done += len;
+        }
+        self.read_rest(sink, done)
+    }
+
+    /// The same, from the first record that is not a whole cell's.
+    fn read_rest(&mut self, sink: Sink<'_>, mut done: usize) -> Result<Option<usize>, Corrupt> {
         while done < sink.len() {
             if self.record.is_empty() {
                 let longest = SLICE.min(BULK - self.next.bulk_offset());
@@ -279,14 +307,7 @@ impl Reader {
                     Some(_) => return Err(Corrupt),
                 }
             }
-            let words;
-            let record = if self.record.end <= INLINE {
-                let inline = self.ring.cell(self.next).inline.each_ref();
-                words = inline.map(|word| word.load(Relaxed).to_ne_bytes());
-                Source::from(words.as_flattened())
-            } else {
-                self.ring.bulk(self.next).as_source()
-            };
+            let record = self.ring.record(self.next, self.record.end).as_source();
             let part = record.take(self.record.end).skip(self.record.start);
             let part = part.take(sink.len() - done);
             sink.skip(done).copy_from(part);
