@@ -25,7 +25,8 @@ pub(crate) struct Record {
     /// It is on the shared queue's list of connections that wait for a receive.
     pub(crate) starved: bool,
     /// By [`StreamKind`]. A port is missing while an upcall has it, and once its stream has ended.
-    ports: [Option<Port>; 4],
+    /// Boxed, so that lending one moves a single word.
+    ports: [Option<Box<Port>>; 4],
     slots: [Slots; 2],
     unsignalled: bool,
     touched: bool,
@@ -81,7 +82,7 @@ impl Record {
             zone,
             shared,
             starved: false,
-            ports: ports.map(Some),
+            ports: ports.map(|port| Some(port.into())),
             unsignalled: signalling.unsignalled,
             touched: false,
             held: None,
@@ -247,7 +248,7 @@ impl Record {
         &mut self,
         run: &mut VecDeque<Body>,
         after: &mut Aftermath,
-    ) -> Option<(StreamKind, Port)> {
+    ) -> Option<(StreamKind, Box<Port>)> {
         let due = self.held?;
         let port = self.ports[due.stream() as usize].take()?;
 
@@ -270,7 +271,7 @@ impl Record {
     pub(crate) fn end_upcall(
         &mut self,
         kind: StreamKind,
-        mut port: Port,
+        mut port: Box<Port>,
         run: &mut VecDeque<Body>,
         clock: &mut u64,
         after: &mut Aftermath,

@@ -273,6 +273,12 @@ impl Sequencer {
             && self.errors.is_empty()
     }
 
+    /// Whether it is steady, and no success is due either.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.is_steady() && self.front_that(|status| status == Status::Success).is_none()
+    }
+
     /// Whether requests were posted before the connection was established, and can now be taken.
     #[inline]
     pub(crate) fn take_wants_doorbell(&mut self) -> bool {

@@ -23,7 +23,10 @@ pub unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// In assembly, the compiler assumes nothing about the bytes, not even the size of the atomics that
-/// race with the copy.
+/// race with the copy. The last word or line may overlap the one before.
+///
+/// It avoids `rep movsb`, which is slow to start, and on AMD's Zen 3 is eight times slower when the
+/// two ranges begin a few bytes apart within their pages, as a `Vec` and a mapping do.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
@@ -32,7 +35,6 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller vouches for both ranges, and each instruction stays within them.
     unsafe {
         match len {
-            // `rep movsb` takes some tens of cycles to start.
             0..8 => (0..len).for_each(|at| {
                 asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg_byte) _, in(reg) from.add(at),
                     in(reg) to.add(at), options(nostack, preserves_flags));
@@ -42,12 +44,22 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                     asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) from.add(at),
                         in(reg) to.add(at), options(nostack, preserves_flags));
                 };
-                // The last word may overlap the one before.
                 (0..(len - 1) / 8).for_each(|index| word(8 * index));
                 word(len - 8);
             }
-            _ => asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _,
-                inout("rcx") len => _, options(nostack, preserves_flags)),
+            _ => {
+                let line = |at| {
+                    asm!("movups {a}, [{from}]", "movups {b}, [{from} + 16]",
+                        "movups {c}, [{from} + 32]", "movups {d}, [{from} + 48]",
+                        "movups [{to}], {a}", "movups [{to} + 16], {b}",
+                        "movups [{to} + 32], {c}", "movups [{to} + 48], {d}",
+                        a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                        from = in(reg) from.add(at), to = in(reg) to.add(at),
+                        options(nostack, preserves_flags));
+                };
+                (0..(len - 1) / 64).for_each(|index| line(64 * index));
+                line(len - 64);
+            }
         }
     }
 }
@@ -71,9 +83,9 @@ mod tests {
 
     #[test]
     fn copies_exactly_the_range() {
-        let from: Vec<u8> = (1..=100).collect();
-        for len in 0..=98 {
-            let mut to = [0; 100];
+        let from: Vec<u8> = (1..=200).collect();
+        for len in 0..=198 {
+            let mut to = [0; 200];
             // SAFETY: both arrays hold `len` bytes after their first.
             unsafe { copy_racy(from[1..].as_ptr(), to[1..].as_mut_ptr(), len) };
             assert_eq!(to[1..=len], from[1..=len]);

@@ -56,7 +56,7 @@ pub(crate) struct State {
     watch: Watch,
     alarm: Option<Instant>,
     /// Storage for a run of upcalls.
-    run: VecDeque<Body>,
+    run: Option<VecDeque<Body>>,
 }
 
 impl LaneCore {
@@ -72,7 +72,7 @@ impl LaneCore {
                 context: Context::new(lane.clone(), adapter.clone()),
                 watch: Watch::default(),
                 alarm: None,
-                run: VecDeque::new(),
+                run: None,
             }),
             wanted: AtomicUsize::new(0),
             descriptors: AtomicUsize::new(0),
@@ -106,7 +106,7 @@ impl LaneCore {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlock(&self, mut guard: MutexGuard<'_, State>) {
         let state = &mut *guard;
         state.context.settle(&mut *state.driver);
@@ -130,6 +130,7 @@ impl LaneCore {
             }
     }
 
+    #[inline(never)]
     fn arm(&self, state: &mut State) {
         match state.driver.arm() {
             Readiness::Idle(deadline) if !state.context.has_upcalls() => {
@@ -186,7 +187,7 @@ impl LaneCore {
     }
 
     fn run_upcalls<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
-        let mut run = mem::take(&mut state.run);
+        let mut run = state.run.take().unwrap_or_default();
         // Bounded, since a handler's posts can complete at once and would starve the transport.
         let mut budget = state.context.upcall_budget();
         while (budget > 0 || state.context.closed)
@@ -201,7 +202,7 @@ impl LaneCore {
             context.end_upcall(loan, port, &mut run).inspect(|queue| self.request_backlog(queue));
             context.settle(&mut **driver);
         }
-        state.run = run;
+        state.run = Some(run);
         state
     }
 

@@ -160,24 +160,32 @@ impl Context {
     }
 
     /// Moves one connection's next events into `run`, and lends out the port that they go through.
+    #[inline(always)]
     pub(crate) fn begin_upcall(
         &mut self,
         run: &mut VecDeque<Body>,
-    ) -> Option<((ConnectionKey, StreamKind), Port)> {
+    ) -> Option<((ConnectionKey, StreamKind), Box<Port>)> {
         let key = self.upcalls.pop_front()?;
         let (kind, port) = self.records[key.0 as usize].begin_upcall(run, &mut self.after)?;
         Some(((key, kind), port))
     }
 
     /// Takes the port back, and queues whatever the handler did not get. Returns where, if any.
+    #[inline(always)]
     pub(crate) fn end_upcall(
         &mut self,
         (key, kind): (ConnectionKey, StreamKind),
-        port: Port,
+        port: Box<Port>,
         run: &mut VecDeque<Body>,
     ) -> Option<Arc<Queue>> {
-        self.touch(key);
-        self.records[key.0 as usize].end_upcall(kind, port, run, &mut self.clock, &mut self.after)
+        let record = &mut self.records[key.0 as usize];
+        if record.sequencer.is_idle() {
+            // The calls have freed slots.
+            self.onlookers.wake_all();
+        } else {
+            record.touch(&mut self.touched);
+        }
+        record.end_upcall(kind, port, run, &mut self.clock, &mut self.after)
     }
 
     /// Ends everything. The driver must be gone.

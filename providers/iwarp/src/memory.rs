@@ -117,6 +117,47 @@ impl<'a> Sink<'a> {
     }
 }
 
+impl Sink<'_> {
+    /// As [`copy_from`](Self::copy_from), but the bytes go to memory and not to this core's cache.
+    ///
+    /// An ordinary store first takes its line back from the core that last read it. Between cores
+    /// that share no cache, that halves the speed of a ring.
+    pub(crate) fn stream_from(self, source: Source<'_>) {
+        let streamed = self.stream_lines(source);
+        self.skip(streamed).copy_from(source.skip(streamed));
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn stream_lines(self, source: Source<'_>) -> usize {
+        let is_aligned = self.0.start.addr().is_multiple_of(64);
+        let len = if is_aligned { source.len.min(self.len()) / 64 * 64 } else { 0 };
+        if len > 0 {
+            // SAFETY: both ranges hold `len` bytes, and the stores are aligned. In assembly, racing
+            // accesses are harmless. The fence puts these stores before any that follow.
+            unsafe {
+                std::arch::asm!(
+                    "2:",
+                    "movups {a}, [{from}]", "movups {b}, [{from} + 16]",
+                    "movups {c}, [{from} + 32]", "movups {d}, [{from} + 48]",
+                    "movntps [{to}], {a}", "movntps [{to} + 16], {b}",
+                    "movntps [{to} + 32], {c}", "movntps [{to} + 48], {d}",
+                    "add {from}, 64", "add {to}, 64", "sub {left}, 64", "jnz 2b",
+                    "sfence",
+                    a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                    from = inout(reg) source.start => _, to = inout(reg) self.0.start => _,
+                    left = inout(reg) len => _, options(nostack),
+                );
+            }
+        }
+        len
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn stream_lines(self, _: Source<'_>) -> usize {
+        0
+    }
+}
+
 impl<'a> From<&'a mut [u8]> for Sink<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {

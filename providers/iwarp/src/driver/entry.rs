@@ -22,12 +22,21 @@ pub(super) enum Attention {
     Polled,
 }
 
+/// What epoll reports of a connection's socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Watch {
+    /// Only while it is polled.
+    Nothing,
+    Input,
+    InputAndOutput,
+}
+
 pub(super) struct Entry<L> {
     pub(super) stage: Stage<L>,
     pub(super) attention: Attention,
     /// It has moved bytes since the last sweep for silent connections.
     pub(super) active: bool,
-    pub(super) watches_output: bool,
+    pub(super) watch: Watch,
     /// The earliest of its timers. Any others are stale.
     pub(super) timer: Option<Instant>,
 }

@@ -29,7 +29,7 @@ use dapl_evd::{
 use slab::Slab;
 
 use self::{
-    entry::{Attention, Entry, Stage},
+    entry::{Attention, Entry, Stage, Watch},
     listeners::Listeners,
     poller::{Poller, Token},
     session::Session,
@@ -115,7 +115,7 @@ impl<N: Network> Lane<N> {
 
     fn insert(&mut self, key: ConnectionKey, stage: Stage<N::Link>) -> Result<usize> {
         let (attention, timer) = (Attention::Parked, None);
-        let entry = Entry { stage, attention, active: false, watches_output: false, timer };
+        let entry = Entry { stage, attention, active: false, watch: Watch::Input, timer };
         self.poller.add(entry.socket(), Token::Connection(self.entries.vacant_key()))?;
         let (index, slot) = (key.0 as usize, self.entries.insert(entry));
         self.slots.resize(self.slots.len().max(index + 1), usize::MAX);
@@ -172,7 +172,10 @@ impl<N: Network> Lane<N> {
     fn park_oldest(&mut self) {
         let slot = self.polled.remove(0);
         let entry = &mut self.entries[slot];
-        if entry.session().is_none_or(Session::park) {
+        // If the kernel has no memory to watch it with, it goes on being polled.
+        let watched =
+            entry.watch != Watch::Nothing || self.poller.watch(entry, slot, Watch::Input).is_ok();
+        if watched && entry.session().is_none_or(Session::park) {
             entry.attention = Attention::Parked;
         } else {
             entry.attention = Attention::Queued;
@@ -185,7 +188,7 @@ impl<N: Network> Lane<N> {
         let entry = &mut self.entries[slot];
         let Some(session) = entry.session() else { return false };
         let moved = session.serve(receive, context, &mut self.spares);
-        let blocked = N::Link::WRITES_TO_SOCKET && session.engine.output == Output::Blocked;
+        let blocked = N::Link::USES_SOCKET && session.engine.output == Output::Blocked;
         let (over, deadline) = (session.is_over(), session.deadline());
         entry.active |= moved;
         if over {
@@ -205,10 +208,7 @@ impl<N: Network> Lane<N> {
             entry.timer = Some(deadline);
             self.timers.push(Reverse((deadline, slot)));
         }
-        if blocked
-            && !std::mem::replace(&mut entry.watches_output, true)
-            && let Err(error) = self.poller.watch_output(entry.socket(), Token::Connection(slot))
-        {
+        if blocked && let Err(error) = self.poller.watch(entry, slot, Watch::InputAndOutput) {
             self.fail(slot, End::Broken(error), context);
         }
     }
@@ -288,8 +288,21 @@ impl<N: Network> Lane<N> {
         if now >= self.next_sweep {
             self.next_sweep = now + SILENCE;
             self.park_silent();
+            self.unwatch_polled();
         }
         active
+    }
+
+    /// Takes the sockets that are read directly out of epoll, which adds a twenty-fifth to the latency
+    /// of each message. Doing so only at a sweep keeps the two calls that it costs rare.
+    fn unwatch_polled(&mut self) {
+        for &slot in self.polled.iter().filter(|_| N::Link::USES_SOCKET) {
+            let entry = &mut self.entries[slot];
+            if entry.watch == Watch::Input {
+                // If this fails, it is merely still watched.
+                let _ = self.poller.watch(entry, slot, Watch::Nothing);
+            }
+        }
     }
 
     fn park_silent(&mut self) {

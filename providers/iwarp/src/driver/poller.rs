@@ -12,7 +12,8 @@ use rustix::event::{
     epoll::{self, CreateFlags, EventData, EventFlags},
 };
 
-use crate::link::Edge;
+use super::entry::{Entry, Watch};
+use crate::link::{Edge, Link};
 
 /// The most edges that one look takes.
 const BATCH: usize = 256;
@@ -61,15 +62,28 @@ impl Poller {
             .map_err(|errno| Error::os("watch a socket", errno))
     }
 
-    /// Also reports when the socket becomes writable. Most never fill, and are spared the edges.
-    pub(super) fn watch_output(&self, socket: impl AsFd, token: Token) -> Result<()> {
-        epoll::modify(&self.epoll, socket, token.pack(), INPUT | EventFlags::OUT)
-            .map_err(|errno| Error::os("watch a socket", errno))
+    /// Changes what is reported of a connection. Whatever it is ready for already raises an edge.
+    /// Most sockets never fill, and are spared the edges of output.
+    pub(super) fn watch<L: Link>(
+        &self,
+        entry: &mut Entry<L>,
+        slot: usize,
+        watch: Watch,
+    ) -> Result<()> {
+        let (socket, data) = (entry.socket(), Token::Connection(slot).pack());
+        let events = if watch == Watch::InputAndOutput { INPUT | EventFlags::OUT } else { INPUT };
+        let changed = match (entry.watch, watch) {
+            (old, new) if old == new => Ok(()),
+            (_, Watch::Nothing) => epoll::delete(&self.epoll, socket),
+            (Watch::Nothing, _) => epoll::add(&self.epoll, socket, data, events),
+            _ => epoll::modify(&self.epoll, socket, data, events),
+        };
+        changed.map(|()| entry.watch = watch).map_err(|errno| Error::os("watch a socket", errno))
     }
 
     /// Closing a socket is not enough, since a forked child may hold it open.
     pub(super) fn remove(&self, socket: impl AsFd) {
-        // It fails only for a socket that was never added.
+        // It fails only for a socket that is not in the set.
         let _ = epoll::delete(&self.epoll, socket);
     }
 

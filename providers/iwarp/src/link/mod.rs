@@ -48,8 +48,9 @@ pub(crate) trait Link: Stream + AsFd + Debug + Send + 'static {
     const POLLED: usize;
     /// How often a lane that polls links asks epoll about everything else.
     const LOOK_INTERVAL: Duration;
-    /// Whether room to write is announced by the socket becoming writable.
-    const WRITES_TO_SOCKET: bool;
+    /// Whether its bytes go through the socket. Then room to write is announced by the socket
+    /// becoming writable, and a read finds whatever else an edge would tell.
+    const USES_SOCKET: bool;
 
     /// Whether a read could find anything. Makes no system call.
     fn may_have_input(&self) -> bool;

@@ -194,7 +194,7 @@ impl Stream for TcpLink {
 impl Link for TcpLink {
     const POLLED: usize = 1;
     const LOOK_INTERVAL: Duration = Duration::from_micros(20);
-    const WRITES_TO_SOCKET: bool = true;
+    const USES_SOCKET: bool = true;
 
     #[inline]
     fn may_have_input(&self) -> bool {

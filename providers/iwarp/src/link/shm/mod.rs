@@ -217,7 +217,7 @@ impl Stream for ShmLink {
 impl Link for ShmLink {
     const POLLED: usize = 64;
     const LOOK_INTERVAL: Duration = Duration::from_micros(100);
-    const WRITES_TO_SOCKET: bool = false;
+    const USES_SOCKET: bool = false;
 
     #[inline]
     fn may_have_input(&self) -> bool {

@@ -28,7 +28,7 @@ const CELLS: u64 = 256;
 const LINE: usize = 64;
 const INLINE_WORDS: usize = 7;
 const INLINE: usize = INLINE_WORDS * 8;
-/// Small enough to stay in a core's own cache, which measures faster than a larger ring.
+/// A larger ring measures no faster.
 const BULK: usize = 256 * 1024;
 /// The longest record.
 const SLICE: usize = 32 * 1024;
@@ -198,17 +198,17 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn write(&mut self, bytes: Source<'_>) -> Result<usize, Corrupt> {
         if (1..=INLINE).contains(&bytes.len()) && self.has_cell() {
-            self.put(bytes);
+            self.ring.record(self.next, bytes.len()).copy_from(bytes);
+            self.publish(bytes.len());
             return Ok(bytes.len());
         }
         self.write_in_slices(bytes)
     }
 
     #[inline(always)]
-    fn put(&mut self, record: Source<'_>) {
-        self.ring.record(self.next, record.len()).copy_from(record);
-        self.stamp(record.len() as u32);
-        self.next.pass(record.len());
+    fn publish(&mut self, len: usize) {
+        self.stamp(len as u32);
+        self.next.pass(len);
     }
 
     fn write_in_slices(&mut self, bytes: Source<'_>) -> Result<usize, Corrupt> {
@@ -219,7 +219,13 @@ impl Writer {
             if record.len() == 0 {
                 break;
             }
-            self.put(record);
+            let place = self.ring.record(self.next, record.len());
+            if bytes.len() >= SLICE {
+                place.stream_from(record)
+            } else {
+                place.copy_from(record)
+            }
+            self.publish(record.len());
             done += record.len();
         }
         Ok(done)
