@@ -175,7 +175,8 @@ pub(crate) fn create(
     }
     let lmr = Object::create(&ia, |_, key| {
         let writable = privileges & MEM_PRIV_LOCAL_WRITE_FLAG != 0;
-        // SAFETY: DAT makes the consumer keep the memory mapped, and we take only raw buffers.
+        // SAFETY: DAT makes the consumer keep the memory mapped, and away from other uses, until its
+        // posts have completed. We take only raw buffers.
         let region = unsafe { pz.zone.register_raw(source(address, length), writable) }?;
         let exposed = expose(&pz, (address, length), privileges)?;
         let param = LmrParam {

@@ -21,6 +21,11 @@ pub(super) trait Portion {
     type Taken;
 
     fn take(&mut self, head: &mut Head<'_>) -> Self::Taken;
+
+    /// How many events it takes at least.
+    fn least(&self) -> usize {
+        1
+    }
 }
 
 pub(super) struct One;
@@ -63,6 +68,10 @@ impl Portion for Batch<'_> {
         events.extend((0..count).map(|_| head.pop_ready()));
         head.free_slots();
         count
+    }
+
+    fn least(&self) -> usize {
+        self.1.min(1)
     }
 }
 
@@ -116,8 +125,8 @@ impl Head<'_> {
     /// Whether a descriptor, a waiting poster or a wait set may have to hear of a take. A set needs
     /// to only if an event is left: one that comes later tells the set itself.
     #[inline(always)]
-    fn is_observed(&self) -> bool {
-        self.flagged | !self.room.is_empty() || self.in_set && self.stamp(1).is_some()
+    fn is_observed(&self, portion: &impl Portion) -> bool {
+        self.flagged | !self.room.is_empty() || self.in_set && self.stamp(portion.least()).is_some()
     }
 
     /// Pops an event that has been seen to be there.
@@ -147,7 +156,7 @@ impl Queue {
         grip: Grip,
     ) -> Result<Option<P::Taken>> {
         let mut head = self.ring.head();
-        if self.is_plainly_ready(&head) {
+        if self.is_plainly_ready(&head, &portion) {
             return Ok(Some(portion.take(&mut head)));
         }
         self.dequeue_fully(head, portion, grip)
@@ -181,7 +190,7 @@ impl Queue {
             return Err(Error::InUpcall);
         }
         let mut head = self.ring.head();
-        if threshold == 1 && !head.unwaitable && self.is_plainly_ready(&head) {
+        if threshold == 1 && !head.unwaitable && self.is_plainly_ready(&head, &portion) {
             return Ok(portion.take(&mut head));
         }
         self.wait_fully(head, threshold, timeout, portion)
@@ -190,8 +199,8 @@ impl Queue {
     /// Whether there is an event to take, and nobody must be told that it was taken. A closed queue
     /// has none.
     #[inline(always)]
-    fn is_plainly_ready(&self, head: &Head<'_>) -> bool {
-        self.is_ready(head, 1) && head.owner == 0 && !head.is_observed()
+    fn is_plainly_ready(&self, head: &Head<'_>, portion: &impl Portion) -> bool {
+        self.is_ready(head, 1) && head.owner == 0 && !head.is_observed(portion)
     }
 
     #[inline(always)]
@@ -300,7 +309,7 @@ impl Queue {
         mut head: Head<'_>,
         portion: &mut P,
     ) -> P::Taken {
-        if head.is_observed() {
+        if head.is_observed(portion) {
             return self.take_observed(head, portion);
         }
         portion.take(&mut head)

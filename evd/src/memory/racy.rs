@@ -23,7 +23,7 @@ pub unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// In assembly, the compiler assumes nothing about the bytes, not even the size of the atomics that
-/// race with the copy. The last word or line may overlap the one before.
+/// race with the copy. No byte is stored twice, or it could undo such an atomic.
 ///
 /// It avoids `rep movsb`, which is slow to start, and on AMD's Zen 3 is eight times slower when the
 /// two ranges begin a few bytes apart within their pages, as a `Vec` and a mapping do.
@@ -32,38 +32,30 @@ pub unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     use std::arch::asm;
 
+    let (lines, words) = (len / 64 * 64, len / 8 * 8);
     // SAFETY: the caller vouches for both ranges, and each instruction stays within them.
     unsafe {
-        match len {
-            0..8 => (0..len).for_each(|at| {
-                asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg_byte) _, in(reg) from.add(at),
-                    in(reg) to.add(at), options(nostack, preserves_flags));
-            }),
-            8..=64 => {
-                let word = |at| {
-                    asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) from.add(at),
-                        in(reg) to.add(at), options(nostack, preserves_flags));
-                };
-                (0..(len - 1) / 8).for_each(|index| word(8 * index));
-                word(len - 8);
-            }
-            _ => {
-                let line = |at| {
-                    asm!("movups {a}, [{from}]", "movups {b}, [{from} + 16]",
-                        "movups {c}, [{from} + 32]", "movups {d}, [{from} + 48]",
-                        "movups [{to}], {a}", "movups [{to} + 16], {b}",
-                        "movups [{to} + 32], {c}", "movups [{to} + 48], {d}",
-                        a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
-                        from = in(reg) from.add(at), to = in(reg) to.add(at),
-                        options(nostack, preserves_flags));
-                };
-                (0..(len - 1) / 64).for_each(|index| line(64 * index));
-                line(len - 64);
-            }
+        for at in (0..len / 64).map(|line| 64 * line) {
+            asm!("movups {a}, [{from}]", "movups {b}, [{from} + 16]",
+                "movups {c}, [{from} + 32]", "movups {d}, [{from} + 48]",
+                "movups [{to}], {a}", "movups [{to} + 16], {b}",
+                "movups [{to} + 32], {c}", "movups [{to} + 48], {d}",
+                a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                from = in(reg) from.add(at), to = in(reg) to.add(at),
+                options(nostack, preserves_flags));
+        }
+        for at in (0..len % 64 / 8).map(|word| lines + 8 * word) {
+            asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) from.add(at),
+                in(reg) to.add(at), options(nostack, preserves_flags));
+        }
+        for at in words..len {
+            asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg_byte) _, in(reg) from.add(at),
+                in(reg) to.add(at), options(nostack, preserves_flags));
         }
     }
 }
 
+/// Rust leaves a race between these and a wider atomic undefined, although no CPU minds one.
 #[cfg(not(target_arch = "x86_64"))]
 #[inline]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {

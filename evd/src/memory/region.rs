@@ -167,9 +167,9 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// While the buffer lives, the region is not turned into anything else. The buffer is
-    /// dereferenced only when nothing else uses those bytes, and is written or posted as a
-    /// destination only if they were registered with [`Access::LOCAL_WRITE`].
+    /// While the buffer lives, the region is not turned into anything else. The buffer is read,
+    /// or posted as a source, only while nothing writes those bytes. It is written, or posted as a
+    /// destination, only while nothing else uses them, and if they have [`Access::LOCAL_WRITE`].
     ///
     /// # Errors
     ///

@@ -117,7 +117,8 @@ impl Context {
         let mut next = 0;
         while let Some(&key) = self.touched.get(next) {
             next += 1;
-            let record = &mut self.records[key.0 as usize];
+            // A key is left over if the driver panicked during the last pass.
+            let Some(record) = self.records.get_mut(key.0 as usize) else { continue };
             let delivery = match record.sequencer.is_steady() {
                 true => record.deliver_successes(&mut self.clock, &self.lane, &mut self.after),
                 false => self.deliver_change(driver, key),

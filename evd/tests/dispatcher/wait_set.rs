@@ -20,6 +20,16 @@ fn busy_evds_are_served_in_rotation() {
 }
 
 #[test]
+fn an_empty_batch_leaves_its_evd_ready() {
+    let (set, evds) = set_of(1);
+    evds[0].post(0).unwrap();
+    for _ in 0..2 {
+        assert_eq!(set.try_wait(), Some(0));
+        assert_eq!(evds[0].dequeue_batch(&mut Vec::new(), 0).unwrap(), 0);
+    }
+}
+
+#[test]
 fn there_is_no_limit_on_members() {
     let (set, evds) = set_of(5000);
     evds[4321].post(0).unwrap();

@@ -87,6 +87,16 @@ impl Tcp {
         self
     }
 
+    /// How long an accepted connection holds back its sends for a peer that has not agreed that
+    /// either side may send first, such as `siw`. The standard has it wait for that peer's first
+    /// frame, which never comes if the peer's program waits for ours. The default is 1 second;
+    /// [`Duration::MAX`] keeps to the standard.
+    #[must_use]
+    pub fn first_frame_timeout(mut self, timeout: Duration) -> Self {
+        self.options.first_frame_timeout = timeout;
+        self
+    }
+
     /// How long the peer's host may be silent, or leave data unread, before the connection breaks.
     /// It is held to between 2 seconds and 12 hours, and the default is 30 seconds.
     #[must_use]

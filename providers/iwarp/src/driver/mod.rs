@@ -53,6 +53,7 @@ pub(crate) struct Options {
     pub(crate) crc: bool,
     pub(crate) receive_timeout: Duration,
     pub(crate) handshake_timeout: Duration,
+    pub(crate) first_frame_timeout: Duration,
     pub(crate) max_handshakes: usize,
 }
 
@@ -62,6 +63,7 @@ impl Default for Options {
             crc: false,
             receive_timeout: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
+            first_frame_timeout: Duration::from_secs(1),
             max_handshakes: 512,
         }
     }

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use dapl_evd::provider::{ConnectionKey, Context, End};
+use dapl_evd::provider::{ConnectionKey, Context, End, Settings};
 
-use super::earlier;
+use super::{Options, earlier};
 use crate::{
     engine::{Engine, Input, Output, Spares, Stop, Turn},
     link::Link,
@@ -19,6 +19,8 @@ pub(super) struct Session<L> {
     pub(super) key: Option<ConnectionKey>,
     /// When the accept, the disconnect or the lingering must be over.
     limit: Option<Instant>,
+    /// When our sends stop waiting for the peer's first frame.
+    leads: Option<Instant>,
     /// When the message that waits for a receive stops waiting.
     starves: Option<Instant>,
     disconnect_timeout: Duration,
@@ -29,19 +31,19 @@ impl<L: Link> Session<L> {
     pub(super) fn new(
         (link, engine): (L, Engine),
         key: ConnectionKey,
-        accept_deadline: Option<Instant>,
-        disconnect_timeout: Duration,
-        receive_timeout: Duration,
+        settings: &Settings,
+        options: &Options,
     ) -> Self {
-        let limit = accept_deadline.filter(|_| engine.awaits_ready());
+        let after = |timeout| Instant::now().checked_add(timeout);
         Self {
+            limit: after(settings.connect_timeout).filter(|_| engine.awaits_ready()),
+            leads: after(options.first_frame_timeout).filter(|_| engine.awaits_message()),
             link,
             engine,
             key: Some(key),
-            limit,
             starves: None,
-            disconnect_timeout,
-            receive_timeout,
+            disconnect_timeout: settings.disconnect_timeout,
+            receive_timeout: options.receive_timeout,
         }
     }
 
@@ -154,7 +156,10 @@ impl<L: Link> Session<L> {
 
     #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        earlier(self.limit, self.starves())
+        earlier(
+            earlier(self.limit, self.starves()),
+            self.leads.filter(|_| self.engine.awaits_message()),
+        )
     }
 
     #[inline]
@@ -177,6 +182,9 @@ impl<L: Link> Session<L> {
             let clean = self.engine.has_closed() && self.link.has_delivered();
             self.stop(if clean { Stop::Closed } else { Stop::GaveUp }, None, context, spares);
             return false;
+        }
+        if passed(self.leads) {
+            self.engine.take_the_lead();
         }
         if passed(self.starves()) {
             self.stop(Fault::NoReceive.into(), None, context, spares);

@@ -68,9 +68,7 @@ impl<N: Network> Lane<N> {
         if !engine.awaits_ready() {
             connection.established(private_data);
         }
-        let deadline = Instant::now().checked_add(settings.connect_timeout);
-        let (disconnect, receive) = (settings.disconnect_timeout, self.options.receive_timeout);
-        Ok(Session::new((link, engine), key, deadline, disconnect, receive))
+        Ok(Session::new((link, engine), key, &settings, &self.options))
     }
 
     /// Answers a request, and returns the slot of its session.

@@ -34,11 +34,11 @@ pub(crate) struct Terms {
 pub(crate) enum Opening {
     /// We initiated, and the peer waits for an empty write.
     SendReady,
-    /// We initiated, and the peer waits for our first message.
+    /// We initiated, or the initiator has had its time: the peer waits for our first message.
     SendAtWill,
     /// We responded, and the peer's empty message will finish the handshake.
     AwaitReady,
-    /// We responded, and our sends wait for the peer's first message, however long that takes.
+    /// We responded, and our sends wait for the peer's first message.
     AwaitMessage,
 }
 

@@ -199,6 +199,20 @@ impl Engine {
         self.shared.terms.opening == Opening::AwaitReady && !self.shared.heard
     }
 
+    /// Whether our sends wait for a first message that the initiator may never send.
+    #[inline]
+    pub(crate) fn awaits_message(&self) -> bool {
+        self.shared.terms.opening == Opening::AwaitMessage && !self.shared.heard
+    }
+
+    /// Stops waiting for that message.
+    pub(crate) fn take_the_lead(&mut self) {
+        if self.awaits_message() {
+            self.shared.terms.opening = Opening::SendAtWill;
+            self.wake_output();
+        }
+    }
+
     /// Takes note that something was posted. Returns whether that gives the engine work.
     #[inline]
     pub(crate) fn doorbell(&mut self, has_request: bool) -> bool {

@@ -158,8 +158,17 @@ fn too_many_unfinished_handshakes_cost_the_oldest_its_place() {
 }
 
 #[test]
+fn an_old_initiator_that_only_listens_hears_from_us_in_the_end() {
+    let node = Node::new(tcp().first_frame_timeout(BRIEF));
+    let endpoint = node.endpoint();
+    let mut peer = RawPeer::join_silently(&node, &endpoint);
+    endpoint.send(node.buffer(b"first")).unwrap();
+    assert_eq!(peer.frame(), (SEND, b"first".to_vec()));
+}
+
+#[test]
 fn our_sends_wait_for_the_first_frame_of_an_old_initiator() {
-    let node = Node::new(tcp());
+    let node = Node::new(tcp().first_frame_timeout(PATIENCE));
     let endpoint = node.endpoint();
     let mut peer = RawPeer::join_silently(&node, &endpoint);
     endpoint.send(node.buffer(b"early")).unwrap();
