@@ -19,7 +19,8 @@ use crate::{
 #[non_exhaustive]
 pub enum Progress {
     /// One helper thread takes over any lane that no consumer has driven for about a millisecond.
-    /// So peers' reads, writes and disconnects are served while the program computes.
+    /// So peers' reads, writes and disconnects are served while the program computes. Where the
+    /// device [does that](crate::Capabilities::OFFLOADS), it may take 32 ms after a long spell of polling.
     #[default]
     Automatic,
     /// There is no thread. Nothing happens on a lane unless the program waits on or polls it, or
@@ -55,7 +56,7 @@ impl AdapterBuilder {
         let roster = Arc::default();
         let zone = Zone::new(&provider, &roster)?;
         let helper =
-            (progress == Progress::Automatic).then(|| Helper::spawn(&roster)).transpose()?;
+            (progress == Progress::Automatic).then(|| Helper::spawn(&roster, &info)).transpose()?;
         let subscribers = Mutex::default();
         let core = Arc::new(AdapterCore { info, helper, roster, subscribers, zone, provider });
         Ok(Adapter { lane: Lane(LaneCore::open(&core)?) })

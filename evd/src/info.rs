@@ -94,6 +94,8 @@ bitflags::bitflags! {
         const WAITS_FOR_RECEIVE = 1 << 9;
         /// An access that the peer forbids may end the connection with neither side told why.
         const HIDES_TRESPASSES = 1 << 10;
+        /// The device serves a peer's transfers by itself, whether or not a lane is driven.
+        const OFFLOADS = 1 << 11;
     }
 }
 

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{LaneCore, watch::Duty};
 use crate::{
-    Error, Result,
+    Capabilities, Error, Info, Result,
     dispatch::in_upcall,
     os::{self, Bell},
     sync::{
@@ -24,6 +24,10 @@ use crate::{
 
 /// The helper takes over a lane that no consumer has driven for this long.
 const LEASE: Duration = Duration::from_millis(if cfg!(loom) { 0 } else { 1 });
+
+/// Where no peer waits for the helper, the lease doubles up to this while consumers keep driving:
+/// each check interrupts a thread that is polling.
+const LONGEST_LEASE: Duration = LEASE.saturating_mul(16);
 
 /// The lanes of one adapter. It does not keep them alive.
 #[derive(Default)]
@@ -61,12 +65,14 @@ pub(crate) struct Helper {
 }
 
 impl Helper {
-    pub(crate) fn spawn(roster: &Arc<Roster>) -> Result<Self> {
+    pub(crate) fn spawn(roster: &Arc<Roster>, info: &Info) -> Result<Self> {
+        let offloads = info.capabilities.contains(Capabilities::OFFLOADS);
+        let longest = if offloads { LONGEST_LEASE } else { LEASE };
         let bell = Arc::new(Bell::new()?);
         let (its_roster, its_bell) = (roster.clone(), bell.clone());
         let thread = thread::Builder::new()
             .name("dapl-helper".into())
-            .spawn(move || serve(&its_roster, &its_bell))
+            .spawn(move || serve(&its_roster, &its_bell, longest))
             .map_err(|error| Error::os("start the helper thread", error))?;
         Ok(Self { roster: roster.clone(), bell, thread: Mutex::new(Some(thread)) })
     }
@@ -96,8 +102,8 @@ impl Drop for Helper {
     }
 }
 
-fn serve(roster: &Roster, bell: &Bell) {
-    let (mut watched, mut lease_end) = (Vec::new(), None::<Instant>);
+fn serve(roster: &Roster, bell: &Bell, longest_lease: Duration) {
+    let (mut watched, mut lease, mut lease_end) = (Vec::new(), LEASE, None::<Instant>);
     loop {
         bell.clear();
         if roster.closed.load(Acquire) {
@@ -113,7 +119,12 @@ fn serve(roster: &Roster, bell: &Bell) {
                 Duty::Resting => {}
             }
         }
-        lease_end = checking.then(|| lease_end.unwrap_or_else(|| Instant::now() + LEASE));
+        if !checking {
+            lease = LEASE;
+        } else if lapsed {
+            lease = longest_lease.min(2 * lease);
+        }
+        lease_end = checking.then(|| lease_end.unwrap_or_else(|| Instant::now() + lease));
         let lanes = watched.iter().flat_map(|signals| signals.watched());
         if let Err(error) = os::sleep(lanes.chain([bell.watched()]), lease_end) {
             // Only a shortage of memory or descriptors gets here. Poll slowly until it passes.

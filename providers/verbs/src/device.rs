@@ -173,7 +173,7 @@ fn limits(device: &Attributes) -> Limits {
 
 fn capabilities(device: &Attributes) -> Capabilities {
     use Capabilities as C;
-    let mut all = C::WRITE | C::PINS_MEMORY;
+    let mut all = C::WRITE | C::PINS_MEMORY | C::OFFLOADS;
     all.set(C::READ, device.read_depth > 0);
     all.set(C::ATOMICS, device.has_atomics && device.read_depth > 0);
     all.set(C::SHARED_QUEUES, device.shared.is_some());

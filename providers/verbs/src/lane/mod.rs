@@ -33,10 +33,10 @@ use crate::{
     request::Request,
 };
 
-/// How often a lane that finds no completions looks at its other sources.
+/// How often a lane that is polled looks at its other sources.
 const LOOK_INTERVAL: Duration = Duration::from_micros(100);
-/// How many polls a busy lane makes between two readings of the clock.
-const BUSY_POLLS: u32 = 32;
+/// For how many polls a lane that is polled in a tight loop goes without reading the clock.
+const BLIND_POLLS: u32 = 31;
 /// Each holds a queue pair, and on siw a thread, for up to the two minutes that TCP tries to connect.
 const MOST_ABANDONED: usize = 256;
 
@@ -52,7 +52,9 @@ pub(crate) struct Lane {
     poller: OwnedFd,
     /// When the next look is due; `None` for at the next poll.
     next_look: Option<Instant>,
-    busy_polls: u32,
+    /// How many more polls may skip the clock, and when it was last read.
+    blind_polls: u32,
+    clock: Instant,
     /// The last look left events unread.
     behind: bool,
     /// Its place among the device's lanes.
@@ -115,7 +117,8 @@ impl Lane {
             channel,
             poller,
             next_look: None,
-            busy_polls: 0,
+            blind_polls: 0,
+            clock: Instant::now(),
             behind: false,
             index,
             tools,
@@ -250,9 +253,17 @@ impl Lane {
     }
 
     #[inline]
-    fn is_time_to_look(&mut self, busy: bool) -> bool {
-        self.busy_polls = if busy { (self.busy_polls + 1) % BUSY_POLLS } else { 0 };
-        self.next_look.is_none_or(|due| self.busy_polls == 0 && Instant::now() >= due)
+    fn is_time_to_look(&mut self) -> bool {
+        let Some(due) = self.next_look else { return true };
+        if self.blind_polls > 0 {
+            self.blind_polls -= 1;
+            return false;
+        }
+        let now = Instant::now();
+        if now - mem::replace(&mut self.clock, now) < LOOK_INTERVAL {
+            self.blind_polls = BLIND_POLLS;
+        }
+        now >= due
     }
 }
 
@@ -364,9 +375,8 @@ impl Driver for Lane {
     }
 
     fn poll(&mut self, context: &mut Context) -> bool {
-        let busy = self.reap(context);
-        let mut active = busy | self.read_mail(context);
-        if self.is_time_to_look(busy) {
+        let mut active = self.reap(context) | self.read_mail(context);
+        if self.is_time_to_look() {
             active |= self.look(context);
         }
         self.drain(context);
