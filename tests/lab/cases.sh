@@ -9,6 +9,16 @@ executable() {
         jq -rs --arg name "$1" '(.[] | select(.target.name == $name) | .executable) // error("not built")'
 }
 
+# program SOURCE: prints the path of the program whose source file ends so, such as examples/rping.rs.
+# All labs share one build, so that none replaces a program that another is running.
+program() {
+    cargo build --locked --workspace --all-features --lib --bins --example rping --quiet \
+        --test lab --test iwarp --test teardown --test connect_by_ats \
+        --message-format json-render-diagnostics |
+        jq -rs --arg source "/$1" 'first(.[] | select(.target.src_path // "" | endswith($source)))
+            // error("not built") | .executable // .filenames[0]'
+}
+
 # expect STATUS TITLE PATTERN COMMAND...: COMMAND exits with STATUS, and its output, joined into one
 # line, matches the extended regular expression PATTERN.
 expect() {
