@@ -14,6 +14,7 @@ mod queue;
 mod relocate;
 mod ring;
 mod route;
+mod software;
 mod take;
 mod upcall;
 mod wait_set;

@@ -9,7 +9,7 @@ use dapl_evd::{
 use dapl_iwarp::Tcp;
 
 use crate::{
-    node::{BRIEF, Node, Pair, loopback, on_every_link, tcp},
+    node::{BRIEF, Node, PATIENCE, Pair, loopback, on_every_link, tcp},
     raw::{self, READ_RESPONSE, REQUEST, RawPeer, SEND},
 };
 
