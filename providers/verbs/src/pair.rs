@@ -104,7 +104,7 @@ pub(crate) struct Pair {
     inline: usize,
     /// Slots of the send queue, and how many are in use.
     slots: usize,
-    in_flight: usize,
+    pub(crate) in_flight: usize,
     pub(crate) booking: Booking,
 }
 

@@ -19,7 +19,35 @@ use crate::{
 /// queue. Destroying it sooner could discard completions, and some devices never say.
 const LAST_RECEIVE_GRACE: Duration = Duration::from_millis(100);
 
+/// How long requests that are in flight when the peer disconnects may take to succeed. Those that it
+/// never received give no sign.
+const ACKNOWLEDGEMENT_GRACE: Duration = Duration::from_millis(100);
+
 impl Link {
+    /// The connection manager says that it is over. A goodbye can overtake, within the device, the
+    /// acknowledgement of a send that the peer has received, and stopping now would flush that send.
+    pub(super) fn on_end(
+        &mut self,
+        tools: &mut Tools,
+        connection: &mut Connection<'_>,
+        reason: End,
+    ) -> Step {
+        let awaits_acknowledgements = matches!(reason, End::Disconnected)
+            && !tools.device.is_iwarp
+            && self.course < Course::Forsaken
+            && self.has_requests_in_flight();
+        if !awaits_acknowledgements {
+            return Err(reason);
+        }
+        connection.end(reason);
+        self.course = Course::Forsaken;
+        self.set_timer(tools, Some(ACKNOWLEDGEMENT_GRACE));
+        Ok(())
+    }
+
+    pub(super) fn has_requests_in_flight(&self) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.in_flight > 0)
+    }
     pub(crate) fn disconnect(
         &mut self,
         tools: &mut Tools,
@@ -83,6 +111,7 @@ impl Link {
         Err(match self.course {
             Course::Parting if self.phase == Phase::Disconnecting => End::Disconnected,
             Course::Running | Course::Finishing | Course::Parting => End::TimedOut,
+            Course::Forsaken => End::Disconnected,
             Course::Doomed => End::Broken(stopped()),
             Course::Stopped | Course::Closed => {
                 self.receiving = false;

@@ -52,6 +52,8 @@ enum Course {
     Finishing,
     /// It then waits for the peer to have them all, and to answer the goodbye.
     Parting,
+    /// The peer has disconnected, and its last acknowledgements may still be in the device.
+    Forsaken,
     /// It is over, and waits to learn why.
     Doomed,
     /// Its queue pair is stopped, and the library has the reason.
@@ -131,6 +133,7 @@ impl Link {
         match self.course {
             Course::Finishing => self.finish(tools, connection),
             Course::Parting if label.purpose == Purpose::Probe => self.say_goodbye(),
+            Course::Forsaken if !self.has_requests_in_flight() => Err(End::Disconnected),
             _ => Ok(()),
         }
     }

@@ -102,7 +102,7 @@ impl Link {
         match self.phase.react(notice, self.peer) {
             Reaction::End(reason) => {
                 self.phase = Phase::Over;
-                return Err(reason);
+                return self.on_end(tools, connection, reason);
             }
             Reaction::Ignore => {}
             Reaction::Report(kind) => connection.report(kind, notice.code),
