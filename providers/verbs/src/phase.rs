@@ -33,6 +33,8 @@ pub(crate) enum Reaction {
     /// The peer has accepted, and waits for this side's queue pair.
     Confirm,
     Establish,
+    /// The handshake has only now ended, so the goodbye may have come too early to be sent.
+    RepeatGoodbye,
     Report(AsyncKind),
     End(End),
 }
@@ -55,6 +57,7 @@ impl Phase {
             (RDMA_CM_EVENT_ROUTE_RESOLVED, FindingRoute) => return Reaction::Dial,
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Connecting) => return Reaction::Confirm,
             (RDMA_CM_EVENT_ESTABLISHED, Connecting | Accepting) => return Reaction::Establish,
+            (RDMA_CM_EVENT_ESTABLISHED, Disconnecting) => return Reaction::RepeatGoodbye,
             // Since Linux 6.0 this says that the neighbour has a new link address. If the old one
             // is dead, the queue pair finds out.
             (RDMA_CM_EVENT_UNREACHABLE, Connected | Disconnecting) => {
@@ -130,7 +133,7 @@ mod tests {
             (Connecting, ".E.E?CEEE+E???..??"),
             (Accepting, ".E.E?.EEE+E???..??"),
             (Connected, ".E.E?.EPE.E???..??"),
-            (Disconnecting, ".E.E?.EPE.E???..??"),
+            (Disconnecting, ".E.E?.EPEGE???..??"),
             (Over, ".................."),
         ] {
             let letter = |code| match react(phase, code, i32::MIN, &[]) {
@@ -139,6 +142,7 @@ mod tests {
                 Reaction::Dial => 'D',
                 Reaction::Confirm => 'C',
                 Reaction::Establish => '+',
+                Reaction::RepeatGoodbye => 'G',
                 Reaction::Report(AsyncKind::PathChanged) => 'P',
                 Reaction::Report(_) => '?',
                 Reaction::End(_) => 'E',

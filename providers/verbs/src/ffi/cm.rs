@@ -13,7 +13,7 @@ use std::{
 use rdma_sys as sys;
 use socket2::SockAddr;
 
-use super::{EventType, Handle, Tag, check, cm_event, got, never_block};
+use super::{Handle, Tag, check, cm_event, got, never_block};
 
 // From <rdma/rdma_cma.h> and <infiniband/sa.h>, where bindgen does not find them.
 pub(super) const OPTION_IB: c_int = 1;
@@ -259,12 +259,6 @@ impl Id {
         check(unsafe { sys::rdma_establish(self.handle.get()) })
     }
 
-    /// Says that data has overtaken the peer's confirmation, which may never come.
-    pub(crate) fn saw_data(&self) -> io::Result<()> {
-        // SAFETY: the id is alive.
-        check(unsafe { sys::rdma_notify(self.handle.get(), EventType::IBV_EVENT_COMM_EST) })
-    }
-
     /// Rejects a connect request on the consumer's behalf.
     pub(crate) fn reject(&self, private_data: &[u8]) -> io::Result<()> {
         let (data, len) = short(private_data);
@@ -279,7 +273,8 @@ impl Id {
         check(unsafe { sys::rdma_reject_ece(self.handle.get(), ptr::null(), 0) })
     }
 
-    /// Tells the peer. On iWARP this blocks if a connect or an accept is under way.
+    /// Tells the peer. During an accept this does nothing on InfiniBand and RoCE, and on iWARP it
+    /// blocks, as it does during a connect.
     pub(crate) fn disconnect(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
         check(unsafe { sys::rdma_disconnect(self.handle.get()) })

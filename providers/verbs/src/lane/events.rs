@@ -98,7 +98,7 @@ impl Lane {
                     );
                 }
             }
-            Some(Owner::Lingering(_)) => self.forget(tag, |link| link.is_settled_by(&notice)),
+            Some(Owner::Lingering(_)) => self.forget(tag, |link| link.settle(&notice)),
             // Every lane's sentinel is told, and one speaks for all.
             Some(Owner::Sentinel { .. })
                 if self.tools.device.lanes().iter().next().is_some_and(|it| it.0 == self.index) =>

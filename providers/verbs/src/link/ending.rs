@@ -48,6 +48,7 @@ impl Link {
     pub(super) fn has_requests_in_flight(&self) -> bool {
         self.pair.as_ref().is_some_and(|pair| pair.in_flight > 0)
     }
+
     pub(crate) fn disconnect(
         &mut self,
         tools: &mut Tools,
@@ -102,6 +103,10 @@ impl Link {
             return Ok(());
         }
         self.phase = Phase::Disconnecting;
+        self.tell_peer()
+    }
+
+    pub(super) fn tell_peer(&self) -> Step {
         // It fails if the peer's goodbye or the device's removal has come first.
         self.id.disconnect().map_err(|_| End::Disconnected)
     }
@@ -177,9 +182,12 @@ impl Link {
         unanswered
     }
 
-    /// Whether this is the event that a lingering link waits for.
-    pub(crate) fn is_settled_by(&self, notice: &cm::Notice) -> bool {
-        matches!(self.phase.react(notice, self.peer), Reaction::Establish | Reaction::End(_))
+    /// Acts on an event of a lingering link. Returns whether it has nothing more to wait for.
+    pub(crate) fn settle(&self, notice: &cm::Notice) -> bool {
+        match self.phase.react(notice, self.peer) {
+            Reaction::RepeatGoodbye => self.tell_peer().is_err(),
+            reaction => matches!(reaction, Reaction::Establish | Reaction::End(_)),
+        }
     }
 
     pub(crate) fn destroy(mut self, tools: &mut Tools) {

@@ -106,6 +106,7 @@ impl Link {
             }
             Reaction::Ignore => {}
             Reaction::Report(kind) => connection.report(kind, notice.code),
+            Reaction::RepeatGoodbye => return self.tell_peer(),
             _ if self.course >= Course::Stopped => {}
             Reaction::FindRoute => return self.find_route(tools, connection),
             Reaction::Dial => return self.dial(tools, connection),
@@ -195,6 +196,10 @@ impl Link {
     }
 
     /// Data has overtaken the end of the handshake.
+    ///
+    /// The kernel is not told. If a disconnect closely follows `rdma_notify`, it never stops
+    /// repeating its reply, and `rdma_destroy_id` waits a minute for that. Left alone, it asks
+    /// again for a confirmation that was lost.
     #[cold]
     pub(super) fn establish_by_data(
         &mut self,
@@ -203,10 +208,6 @@ impl Link {
     ) -> Step {
         if self.phase != Phase::Accepting || self.course >= Course::Stopped {
             return Ok(());
-        }
-        if !tools.device.is_iwarp {
-            // This fails if the confirmation has come meanwhile, which is as good.
-            _ = self.id.saw_data();
         }
         self.establish(tools, connection, &[])
     }

@@ -1,5 +1,6 @@
 //! Tests on the kernel's software devices. `tests/lab/verbs` runs them, one to a process.
 
+mod confirmation;
 mod devices;
 mod peers;
 mod resources;
