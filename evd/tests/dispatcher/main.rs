@@ -3,6 +3,7 @@
 #![cfg(not(loom))]
 
 mod evd;
+mod providers;
 #[path = "../support/mod.rs"]
 mod support;
 mod upcalls;

@@ -44,13 +44,16 @@ impl Bench {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Wire(Arc<Mutex<Line>>);
+pub(crate) struct Wire(pub(crate) Arc<Mutex<Line>>);
 
 #[derive(Default)]
-struct Line {
+pub(crate) struct Line {
     arrivals: Vec<u32>,
     armed: bool,
     waker: Option<Waker>,
+    /// What the next poll reports besides.
+    pub(crate) script: Option<fn(&mut Context)>,
+    pub(crate) panics_to_disconnect: bool,
 }
 
 impl Wire {
@@ -106,6 +109,8 @@ impl Driver for Wire {
     }
 
     fn disconnect(&mut self, context: &mut Context, key: ConnectionKey, _: Disconnect) {
+        let panics = std::mem::take(&mut self.0.lock().unwrap().panics_to_disconnect);
+        assert!(!panics, "the provider panics, as the test asked");
         let mut connection = context.connection(key).unwrap();
         connection.end(End::Disconnected);
         connection.drained();
@@ -114,6 +119,7 @@ impl Driver for Wire {
     fn poll(&mut self, context: &mut Context) -> bool {
         let mut line = self.0.lock().unwrap();
         line.armed = false;
+        line.script.take().into_iter().for_each(|script| script(context));
         let any = !line.arrivals.is_empty();
         for key in line.arrivals.drain(..) {
             if let Some(mut connection) = context.connection(ConnectionKey(key)) {
