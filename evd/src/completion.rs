@@ -13,10 +13,13 @@ pub struct Completion {
 
 /// A completion without its endpoint, as queues hold it.
 #[derive(Debug)]
+// An event is moved as its first word and then in pairs of words. Buffers that began in the middle
+// of a pair would stall the load that takes them out.
+#[repr(C)]
 pub(crate) struct Done {
-    pub(crate) buffers: Buffers,
-    pub(crate) cookie: u64,
     pub(crate) report: Report,
+    pub(crate) cookie: u64,
+    pub(crate) buffers: Buffers,
 }
 
 impl Completion {

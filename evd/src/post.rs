@@ -61,10 +61,11 @@ impl Operation {
 /// An operation with its buffers, ready for [`Endpoint::post`](crate::Endpoint::post).
 #[derive(Debug)]
 #[must_use = "a post does nothing until an endpoint takes it"]
+#[repr(C)] // Next to an operation's padding, the buffers would be moved by way of the stack.
 pub struct Post {
     pub(crate) operation: Operation,
-    pub(crate) buffers: Buffers,
     pub(crate) cookie: u64,
+    pub(crate) buffers: Buffers,
     /// The length of the remote region. Saturating is harmless: no transfer is that long.
     remote_len: u32,
     pub(crate) flags: Flags,
@@ -214,13 +215,13 @@ impl Post {
         Quantity::MessageSize.check(len, 0, info.limits.message_size).map(drop)
     }
 
-    /// Sets the length of a destination to the bytes that may land in it.
+    /// The most bytes that may land in its buffers, if they are a destination.
     #[inline(always)]
-    pub(crate) fn open_destination(&mut self) {
+    pub(crate) fn most_to_land(&self) -> Option<usize> {
         match self.operation {
-            Operation::Receive => self.buffers.fill_to(i32::MAX as usize + 1),
-            Operation::Read { .. } => self.buffers.fill_to(self.remote_len as usize),
-            _ => {}
+            Operation::Receive => Some(i32::MAX as usize + 1),
+            Operation::Read { .. } => Some(self.remote_len as usize),
+            _ => None,
         }
     }
 }

@@ -31,14 +31,14 @@ enum Shape {
     Flushed,
 }
 
-/// In the order of [`OperationKind`], each with the shape of its success.
-const KINDS: [(OperationKind, Shape); 6] = [
-    (OperationKind::Send, Shape::Sent),
-    (OperationKind::Receive, Shape::Received),
-    (OperationKind::Write, Shape::Written),
-    (OperationKind::Read, Shape::Read),
-    (OperationKind::FetchAdd, Shape::Added),
-    (OperationKind::CompareSwap, Shape::Swapped),
+/// In the order of [`OperationKind`], and of the shapes of their successes.
+const KINDS: [OperationKind; 6] = [
+    OperationKind::Send,
+    OperationKind::Receive,
+    OperationKind::Write,
+    OperationKind::Read,
+    OperationKind::FetchAdd,
+    OperationKind::CompareSwap,
 ];
 
 /// In the order of [`Fault`].
@@ -58,7 +58,15 @@ impl Report {
     /// `value` is the length, or what an atomic fetched.
     #[inline]
     pub(crate) fn success(kind: OperationKind, value: u64) -> Self {
-        Self { shape: KINDS[kind as usize].1, value }
+        let shape = match kind {
+            OperationKind::Send => Shape::Sent,
+            OperationKind::Receive => Shape::Received,
+            OperationKind::Write => Shape::Written,
+            OperationKind::Read => Shape::Read,
+            OperationKind::FetchAdd => Shape::Added,
+            OperationKind::CompareSwap => Shape::Swapped,
+        };
+        Self { shape, value }
     }
 
     #[inline]
@@ -81,8 +89,8 @@ impl Report {
     pub(crate) fn kind(self) -> OperationKind {
         match self.shape {
             Shape::Notified => OperationKind::Receive,
-            Shape::Failed | Shape::Flushed => KINDS[usize::from(self.value as u8)].0,
-            success => KINDS[success as usize].0,
+            Shape::Failed | Shape::Flushed => KINDS[usize::from(self.value as u8)],
+            success => KINDS[success as usize],
         }
     }
 
@@ -144,7 +152,7 @@ mod tests {
 
     #[test]
     fn everything_that_is_packed_comes_back() {
-        for (kind, _) in KINDS {
+        for kind in KINDS {
             let (success, flushed) = (Report::success(kind, 8), Report::flushed(kind));
             assert_eq!((success.kind(), success.status()), (kind, Status::Success));
             assert_eq!((flushed.kind(), flushed.status()), (kind, Status::Flushed));

@@ -7,6 +7,6 @@ mod sequencer_tests;
 mod work_queue;
 
 pub(crate) use self::{
-    record::{Delivery, Record, Signalling},
+    record::{Delivery, Outbox, Record, Signalling},
     sequencer::{Role, Sequencer, Side},
 };

@@ -43,6 +43,14 @@ struct Slots {
     source: Arc<Source>,
 }
 
+/// What the connections of a lane share when they deliver.
+pub(crate) struct Outbox {
+    /// The lane's last stamp.
+    pub(crate) clock: u64,
+    pub(crate) lane: Weak<LaneCore>,
+    pub(crate) after: Aftermath,
+}
+
 pub(crate) enum Delivery {
     UpToDate,
     NeedsUpcall,
@@ -153,12 +161,7 @@ impl Record {
     }
 
     /// Queues the events that are due, up to the first that goes to a handler.
-    pub(crate) fn deliver(
-        &mut self,
-        clock: &mut u64,
-        lane: &Weak<LaneCore>,
-        after: &mut Aftermath,
-    ) -> Delivery {
+    pub(crate) fn deliver(&mut self, outbox: &mut Outbox) -> Delivery {
         self.touched = false;
         while self.held.is_none()
             && let Some(due) = self.sequencer.due()
@@ -167,7 +170,7 @@ impl Record {
                 // Whoever takes the final event must find that the endpoint feeds no EVD.
                 self.ports[StreamKind::Connection as usize + 1..].fill_with(|| None);
             }
-            if !self.queue_run(due, clock, lane, after) {
+            if !self.queue_run(due, outbox) {
                 return Delivery::NeedsUpcall;
             }
         }
@@ -177,51 +180,31 @@ impl Record {
 
     /// [`deliver`](Self::deliver), for a sequencer that is [steady](Sequencer::is_steady).
     #[inline(always)]
-    pub(crate) fn deliver_successes(
-        &mut self,
-        clock: &mut u64,
-        lane: &Weak<LaneCore>,
-        after: &mut Aftermath,
-    ) -> Delivery {
+    pub(crate) fn deliver_successes(&mut self, outbox: &mut Outbox) -> Delivery {
         self.touched = false;
         let queued = self.held.is_some()
-            || self.queue_successes(Side::Requests, clock, lane, after)
-                && self.queue_successes(Side::Receives, clock, lane, after);
+            || self.queue_successes(Side::Requests, outbox)
+                && self.queue_successes(Side::Receives, outbox);
         if queued { Delivery::UpToDate } else { Delivery::NeedsUpcall }
     }
 
     #[inline(always)]
-    fn queue_successes(
-        &mut self,
-        side: Side,
-        clock: &mut u64,
-        lane: &Weak<LaneCore>,
-        after: &mut Aftermath,
-    ) -> bool {
+    fn queue_successes(&mut self, side: Side, outbox: &mut Outbox) -> bool {
         // These need no queue, and so no lock.
-        while self.sequencer.has_success(side, Flags::SUPPRESS)
-            && let Some(work) = self.sequencer.pop_completion(side)
-        {
-            suppress(work, &self.slots[side as usize].source, after);
+        while let Some(work) = self.sequencer.pop_suppressed(side) {
+            suppress(work, &self.slots[side as usize].source, &mut outbox.after);
         }
-        !self.sequencer.has_success(side, Flags::empty())
-            || self.queue_run(Due::Completion(side), clock, lane, after)
+        !self.sequencer.has_success(side) || self.queue_run(Due::Completion(side), outbox)
     }
 
     /// Queues the events that are due on one stream. Returns `false` if they are for a handler, and
     /// holds them for it.
     #[inline(always)]
-    fn queue_run(
-        &mut self,
-        due: Due,
-        clock: &mut u64,
-        lane: &Weak<LaneCore>,
-        after: &mut Aftermath,
-    ) -> bool {
+    fn queue_run(&mut self, due: Due, outbox: &mut Outbox) -> bool {
         let Some(port) = &mut self.ports[due.stream() as usize] else {
             unreachable!("an event is due after its stream has ended")
         };
-        let sequencer = &mut self.sequencer;
+        let (sequencer, Outbox { clock, lane, after }) = (&mut self.sequencer, outbox);
         let queued = !port.seems_handled()
             && port.push(
                 after,
@@ -273,8 +256,7 @@ impl Record {
         kind: StreamKind,
         mut port: Box<Port>,
         run: &mut VecDeque<Body>,
-        clock: &mut u64,
-        after: &mut Aftermath,
+        Outbox { clock, after, .. }: &mut Outbox,
     ) -> Option<Arc<Queue>> {
         let queue = (!run.is_empty()).then(|| {
             port.push(after, |queue, _| {

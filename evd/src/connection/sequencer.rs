@@ -176,6 +176,50 @@ impl Sequencer {
         self.queues[side as usize].take()
     }
 
+    /// Shows the next post to `accept`, and takes it if that says so.
+    #[inline(always)]
+    pub(crate) fn take_if<R>(
+        &mut self,
+        side: Side,
+        accept: impl FnOnce(&mut Work) -> Option<R>,
+    ) -> Option<(Ticket, R)> {
+        if !self.hands_out(side) {
+            return None;
+        }
+        let mut revoked = false;
+        let taken = self.queues[side as usize].take_if(
+            #[inline(always)]
+            |work| {
+                revoked = work.is_revoked();
+                if revoked { None } else { accept(work) }
+            },
+        );
+        if revoked {
+            self.fail_revoked(side);
+        }
+        taken
+    }
+
+    /// Takes and completes the next post, if `carry_out` has a verdict for it.
+    #[inline(always)]
+    pub(crate) fn complete_with(
+        &mut self,
+        side: Side,
+        carry_out: impl FnOnce(&Work) -> Option<Verdict>,
+    ) -> bool {
+        let solicited_only = self.solicited_only;
+        let Some((ticket, status)) = self.take_if(
+            side,
+            #[inline(always)]
+            |work| Some(work.conclude(carry_out(work)?, solicited_only)),
+        ) else {
+            return false;
+        };
+        let news = self.queues[side as usize].count_concluded(status);
+        self.hear(side, ticket, news);
+        true
+    }
+
     /// Fails the next post as a device would, since a software provider does not check local keys.
     #[cold]
     fn fail_revoked(&mut self, side: Side) {
@@ -202,7 +246,13 @@ impl Sequencer {
 
     #[inline(always)]
     pub(crate) fn complete(&mut self, side: Side, ticket: Ticket, verdict: Verdict) {
-        match self.queues[side as usize].complete(ticket, verdict, self.solicited_only) {
+        let news = self.queues[side as usize].complete(ticket, verdict, self.solicited_only);
+        self.hear(side, ticket, news);
+    }
+
+    #[inline(always)]
+    fn hear(&mut self, side: Side, ticket: Ticket, news: Result<Status, &'static str>) {
+        match news {
             Ok(Status::Success) if self.established => {}
             news => self.learn(side, ticket, news),
         }
@@ -322,18 +372,25 @@ impl Sequencer {
             .map(Due::Completion)
     }
 
-    /// Whether the oldest post of `side` has succeeded, and was posted with `flags`.
+    /// Whether the oldest post of `side` has succeeded.
     #[inline(always)]
-    pub(super) fn has_success(&self, side: Side, flags: Flags) -> bool {
-        self.queues[side as usize].front().is_some_and(|work| work.succeeded_with(flags))
+    pub(super) fn has_success(&self, side: Side) -> bool {
+        self.queues[side as usize].front_status() == Some(Status::Success)
     }
 
     /// Takes the next completion of `side`, if a run that was [`due`](Self::due) goes on. The caller
     /// must [`vacate`](Work::vacate) it.
     #[inline(always)]
     pub(super) fn pop_completion(&mut self, side: Side) -> Option<&mut Work> {
-        let succeeded = self.queues[side as usize].front_status()? == Status::Success;
-        (succeeded || self.is_due(side)).then(|| self.queues[side as usize].pop())
+        let whatever_its_end = self.drained && self.is_due(side);
+        self.queues[side as usize]
+            .pop_if(|work| work.succeeded_with(Flags::empty()) || whatever_its_end)
+    }
+
+    /// The same, if it is a success that gives no event.
+    #[inline(always)]
+    pub(super) fn pop_suppressed(&mut self, side: Side) -> Option<&mut Work> {
+        self.queues[side as usize].pop_if(|work| work.succeeded_with(Flags::SUPPRESS))
     }
 
     #[cold]

@@ -61,6 +61,18 @@ impl WorkQueue {
         (self.taken != self.posted).then(|| self.slot(self.taken))
     }
 
+    /// Takes the next work if `accept` says so, and gives back what else that returned.
+    #[inline(always)]
+    pub(super) fn take_if<R>(
+        &mut self,
+        accept: impl FnOnce(&mut Work) -> Option<R>,
+    ) -> Option<(Ticket, R)> {
+        let ticket = Some(self.taken).filter(|&ticket| ticket != self.posted)?;
+        let result = accept(self.slot_mut(ticket))?;
+        self.taken = ticket.wrapping_add(1);
+        Some((Ticket(ticket), result))
+    }
+
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<(Ticket, &Work)> {
         let ticket = Some(self.taken).filter(|&ticket| ticket != self.posted)?;
@@ -84,12 +96,17 @@ impl WorkQueue {
         solicited_only: bool,
     ) -> Result<Status, &'static str> {
         self.get(ticket).ok_or("a post was completed twice, or before it was taken")?;
-        let status = self
-            .slot_mut(ticket.0)
-            .conclude(verdict, solicited_only)
-            .ok_or("a completion does not fit its post")?;
-        self.unfinished -= 1;
-        Ok(status)
+        let status = self.slot_mut(ticket.0).conclude(verdict, solicited_only);
+        self.count_concluded(status)
+    }
+
+    /// Takes note of what [`Work::conclude`] returned.
+    #[inline(always)]
+    pub(super) fn count_concluded(
+        &mut self,
+        status: Option<Status>,
+    ) -> Result<Status, &'static str> {
+        status.ok_or("a completion does not fit its post").inspect(|_| self.unfinished -= 1)
     }
 
     #[inline]
@@ -108,12 +125,15 @@ impl WorkQueue {
         self.front()?.status()
     }
 
-    /// Removes the front, which is finished. The caller must [`vacate`](Work::vacate) it.
+    /// Removes the front, if it is finished and `wanted`. The caller must [`vacate`](Work::vacate) it.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> &mut Work {
-        let ticket = self.first;
-        self.first = ticket.wrapping_add(1);
-        self.slot_mut(ticket)
+    pub(super) fn pop_if(&mut self, wanted: impl FnOnce(&Work) -> bool) -> Option<&mut Work> {
+        let ticket = Some(self.first).filter(|&ticket| ticket != self.taken)?;
+        let work = &mut self.slots[ticket as usize & (self.slots.len() - 1)];
+        (work.status().is_some() && wanted(work)).then(|| {
+            self.first = ticket.wrapping_add(1);
+            work
+        })
     }
 
     /// Gives every post its last status: the successes at the front stay, `failure` stays if it
@@ -145,7 +165,7 @@ mod tests {
             .iter()
             .rev()
             .for_each(|&ticket| _ = queue.complete(ticket, Verdict::Done, false).unwrap());
-        assert!((0..9).map(|_| queue.pop().vacate().cookie).eq(0..9));
+        assert!((0..9).map(|_| queue.pop_if(|_| true).unwrap().vacate().cookie).eq(0..9));
         assert!(queue.front().is_none() && queue.get(tickets[8]).is_none());
     }
 }

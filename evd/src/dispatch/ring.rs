@@ -45,6 +45,13 @@ fn lap(position: u64, len: usize) -> u64 {
     u64::from(position & len as u64 == 0)
 }
 
+/// The stamp in the slot for `position`, if its word has that position's lap.
+#[inline(always)]
+fn stamp_at<T>(slots: &[Slot<T>], position: u64) -> Option<u64> {
+    let word = slots[position as usize & (slots.len() - 1)].word.load(Acquire);
+    (word & 1 == lap(position, slots.len())).then_some(word >> 1)
+}
+
 /// How many slots in front of itself the tail asks for, so that their cache lines have left the
 /// consumer's core by the time that they are written.
 const AHEAD: u64 = 8;
@@ -101,12 +108,6 @@ impl<T, P, C> Ring<T, P, C> {
     #[inline]
     pub(super) fn tail(&self) -> Tail<'_, T, P, C> {
         Tail { end: self.tail.lock(), ring: self }
-    }
-
-    /// Asks for the head's cache line, for a thread that will soon take a value.
-    #[inline]
-    pub(super) fn approach_head(&self) {
-        prefetch_for_write(&*self.head);
     }
 
     #[inline]
@@ -193,13 +194,36 @@ pub(super) struct Head<'a, T, C> {
     taken: &'a AtomicU64,
 }
 
+/// Shows the front value to `prepare`, and then takes it.
+///
+/// # Safety
+///
+/// `slots` and `position` are those of a locked head, which has seen that the front slot is filled.
+#[inline(always)]
+unsafe fn take_front<T, C, X>(
+    slots: &[Slot<T>],
+    position: &mut u64,
+    state: &C,
+    prepare: impl FnOnce(&C, &T) -> X,
+) -> (X, T) {
+    slots[*position as usize & (slots.len() - 1)].value.with_mut(
+        #[inline(always)]
+        |cell| {
+            // SAFETY: the slot stays filled while the head is locked.
+            let prepared = prepare(state, unsafe { &*cell.cast::<T>() });
+            *position += 1;
+            // SAFETY: as above; the position has moved on, so this is the value's only read.
+            (prepared, unsafe { cell.cast::<T>().read() })
+        },
+    )
+}
+
 impl<T, C> Head<'_, T, C> {
     /// The stamp of the value that is `index` places from the front, if there is one.
     #[inline(always)]
     pub(super) fn stamp(&self, index: usize) -> Option<u64> {
-        let (position, len) = (self.end.position + index as u64, self.end.slots.len());
-        let word = self.end.slot(position).word.load(Acquire);
-        (index < len && word & 1 == lap(position, len)).then_some(word >> 1)
+        let End { slots, position, .. } = &*self.end;
+        stamp_at(slots, position + index as u64).filter(|_| index < slots.len())
     }
 
     /// Applies `look` to the value that is `index` places from the front, if there is one.
@@ -228,19 +252,32 @@ impl<T, C> Head<'_, T, C> {
         prepare: impl FnOnce(&C, &T) -> X,
         finish: impl FnOnce(X, T) -> R,
     ) -> Option<R> {
+        self.stamp(0)?;
         let End { slots, position, state, .. } = &mut *self.end;
-        let slot = &slots[*position as usize & (slots.len() - 1)];
-        if slot.word.load(Acquire) & 1 != lap(*position, slots.len()) {
-            return None;
-        }
-        let (prepared, value) = slot.value.with_mut(|cell| {
-            // SAFETY: the slot is filled, and stays so while the head is locked.
-            let prepared = prepare(state, unsafe { &*cell.cast::<T>() });
-            *position += 1;
-            // SAFETY: as above; the position has moved on, so this is the value's only read.
-            (prepared, unsafe { cell.cast::<T>().read() })
-        });
+        // SAFETY: the front slot has a stamp.
+        let (prepared, value) = unsafe { take_front(slots, position, state, prepare) };
         Some(finish(prepared, value))
+    }
+
+    /// The same for up to `max` values, each when the iterator comes to it.
+    #[inline(always)]
+    pub(super) fn pop_many<X, R>(
+        &mut self,
+        max: usize,
+        prepare: impl Fn(&C, &T) -> X,
+        finish: impl Fn(X, T) -> R,
+    ) -> impl ExactSizeIterator<Item = R> {
+        let count = self.len().min(max);
+        let End { slots, position, state, .. } = &mut *self.end;
+        let slots = &**slots;
+        (0..count).map(
+            #[inline(always)]
+            move |_| {
+                // SAFETY: `count` values were queued, and only this iterator can take any.
+                let (prepared, value) = unsafe { take_front(slots, position, state, &prepare) };
+                finish(prepared, value)
+            },
+        )
     }
 
     /// Lets the tail reuse the slots of what was popped. Unlocking does not.
@@ -252,12 +289,14 @@ impl<T, C> Head<'_, T, C> {
     /// How many values are queued. It looks at each slot once, however often it is called.
     #[inline]
     pub(super) fn len(&mut self) -> usize {
-        let mut len = self.end.other.saturating_sub(self.end.position) as usize;
-        while self.stamp(len).is_some() {
-            len += 1;
+        let (slots, first) = (&*self.end.slots, self.end.position);
+        let mut end = self.end.other.max(first);
+        // It stops within a lap, since the front slot has the wrong one for its next position.
+        while stamp_at(slots, end).is_some() {
+            end += 1;
         }
-        self.end.other = self.end.position + len as u64;
-        len
+        self.end.other = end;
+        (end - first) as usize
     }
 }
 
@@ -316,6 +355,11 @@ mod tests {
                 for _ in 0..pops {
                     prop_assert_eq!(ring.head().pop().map(|(stamp, _)| stamp), model.pop_front());
                 }
+                let (mut head, most) = (ring.head(), pops / 2);
+                let taken = head.pop_many(most, |_, _| (), |(), value| value).count();
+                prop_assert_eq!(taken, model.drain(..most.min(model.len())).count());
+                head.free_slots();
+                drop(head);
                 prop_assert_eq!(ring.tail().len(), model.len());
                 prop_assert_eq!(ring.head().len(), model.len());
             }

@@ -63,9 +63,9 @@ impl Portion for Batch<'_> {
     #[inline(always)]
     fn take(&mut self, head: &mut Head<'_>) -> usize {
         let Self(events, max) = self;
-
-        let count = head.len().min(*max);
-        events.extend((0..count).map(|_| head.pop_ready()));
+        let taken = head.pop_many(*max, Outlet::retire, into_event);
+        let count = taken.len();
+        events.extend(taken);
         head.free_slots();
         count
     }
@@ -73,6 +73,11 @@ impl Portion for Batch<'_> {
     fn least(&self) -> usize {
         self.1.min(1)
     }
+}
+
+#[inline(always)]
+fn into_event(origin: Origin, entry: Entry) -> Event {
+    entry.body.into_event(origin)
 }
 
 impl Outlet {
@@ -135,7 +140,7 @@ impl Head<'_> {
         let event = self.pop_with(
             #[inline(always)]
             |outlet, entry| outlet.retire(entry),
-            |origin, entry| entry.body.into_event(origin),
+            into_event,
         );
         event.unwrap_or_else(|| unreachable!("the head has been locked since it had an event"))
     }

@@ -252,7 +252,6 @@ impl Core {
     /// Gives a queue its ticket back, and returns its key if it is still worth reporting.
     #[inline]
     fn redeem(self: &Arc<Self>, ticket: Arc<Queue>) -> Option<u64> {
-        ticket.ring.approach_head();
         let queue = ticket.clone();
         let mut tail = queue.ring.tail();
         let ready = !queue.silenced.load(Relaxed) && tail.holds(1);

@@ -113,8 +113,8 @@ impl LaneCore {
         if self.is_watched(state) {
             self.arm(state);
         }
-        if !state.context.after.is_empty() {
-            let after = mem::take(&mut state.context.after);
+        if !state.context.outbox.after.is_empty() {
+            let after = mem::take(&mut state.context.outbox.after);
             drop(guard);
             after.run();
         }
@@ -318,6 +318,6 @@ impl Drop for State {
     fn drop(&mut self) {
         self.retire();
         self.context.settle(&mut *self.driver);
-        mem::take(&mut self.context.after).run();
+        mem::take(&mut self.context.outbox.after).run();
     }
 }

@@ -58,15 +58,42 @@ impl Connection<'_> {
         self.sequencer().take(Side::Requests)
     }
 
+    /// Shows the next request to `start`, and takes it if that returns `true`. This is cheaper than
+    /// a peek and a take. `start` may already use the request's memory.
+    #[inline(always)]
+    pub fn take_request_if(&mut self, start: impl FnOnce(&Work) -> bool) -> Option<Ticket> {
+        let taken = self.sequencer().take_if(
+            Side::Requests,
+            #[inline(always)]
+            |work| start(work).then_some(()),
+        );
+        taken.map(|(ticket, ())| ticket)
+    }
+
     /// Takes the next receive, in post order. If there is none, the doorbell rings when there is.
     ///
     /// With a shared queue, take one only when a message has come for it.
     #[inline(always)]
     pub fn take_receive(&mut self) -> Option<(Ticket, &Work)> {
-        if self.record.shared.is_some() {
+        self.provide_receive()?;
+        self.sequencer().take(Side::Receives)
+    }
+
+    /// Shows the next receive to `fill`, which may use its memory, and returns whether that gave a
+    /// verdict. If so the receive is taken and completed, at less cost than in two steps. If not, it
+    /// is still the next.
+    #[inline(always)]
+    pub fn complete_receive_with(&mut self, fill: impl FnOnce(&Work) -> Option<Verdict>) -> bool {
+        self.provide_receive().is_some() && self.sequencer().complete_with(Side::Receives, fill)
+    }
+
+    /// Borrows a receive from the shared queue, if there is such a queue and none is borrowed yet.
+    #[inline(always)]
+    fn provide_receive(&mut self) -> Option<()> {
+        if self.record.shared.is_some() && self.record.sequencer.peek(Side::Receives).is_none() {
             self.record.borrow_shared(None, self.after)?;
         }
-        self.sequencer().take(Side::Receives)
+        Some(())
     }
 
     /// Takes the receive that was given to [`SharedReceives::post`] as `slot`.

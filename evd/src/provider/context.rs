@@ -11,7 +11,7 @@ use super::{ConnectRequest, Connection, ConnectionKey, Driver, ListenerKey};
 use crate::{
     Address, AsyncKind, Disconnect, EndpointId, StreamKind,
     adapter::AdapterCore,
-    connection::{Delivery, Record},
+    connection::{Delivery, Outbox, Record},
     dispatch::{Body, Port, Queue},
     error::opaque_debug,
     listener::Listening,
@@ -26,14 +26,11 @@ pub struct Context {
     touched: Vec<ConnectionKey>,
     /// Connections whose next events go to a handler.
     upcalls: VecDeque<ConnectionKey>,
-    /// The lane's last stamp.
-    clock: u64,
-    pub(crate) after: Aftermath,
+    pub(crate) outbox: Outbox,
     /// Threads that wait for any connection to move on, such as for a free slot.
     pub(crate) onlookers: Waiters,
     pub(crate) listeners: Slab<Listening>,
     pub(crate) closed: bool,
-    lane: Weak<LaneCore>,
     adapter: Arc<AdapterCore>,
 }
 
@@ -44,7 +41,7 @@ impl Context {
     #[inline]
     pub fn connection(&mut self, key: ConnectionKey) -> Option<Connection<'_>> {
         let record = self.records.get_mut(key.0 as usize).filter(|it| it.sequencer.is_driven())?;
-        Some(Connection { record, touched: &mut self.touched, after: &mut self.after })
+        Some(Connection { record, touched: &mut self.touched, after: &mut self.outbox.after })
     }
 
     /// Offers a peer's request to a listener's consumer. If the backlog is full, the request is
@@ -58,16 +55,16 @@ impl Context {
     ) {
         match self.listeners.get_mut(listener.0 as usize) {
             Some(listening) => {
-                listening.offer(request, peer, private_data, &self.adapter, &mut self.after);
+                listening.offer(request, peer, private_data, &self.adapter, &mut self.outbox.after);
             }
-            None => self.after.discard(request),
+            None => self.outbox.after.discard(request),
         }
     }
 
     /// Reports something about the whole adapter, with the provider's own code. One lane should
     /// report each occurrence.
     pub fn report(&mut self, kind: AsyncKind, code: u32) {
-        self.adapter.report(kind, code, &mut self.after);
+        self.adapter.report(kind, code, &mut self.outbox.after);
     }
 
     pub(crate) fn new(lane: Weak<LaneCore>, adapter: Arc<AdapterCore>) -> Self {
@@ -75,12 +72,10 @@ impl Context {
             records: Slab::new(),
             touched: Vec::new(),
             upcalls: VecDeque::new(),
-            clock: 0,
-            after: Aftermath::default(),
+            outbox: Outbox { clock: 0, lane, after: Aftermath::default() },
             onlookers: Waiters::default(),
             listeners: Slab::new(),
             closed: false,
-            lane,
             adapter,
         }
     }
@@ -120,7 +115,7 @@ impl Context {
             // A key is left over if the driver panicked during the last pass.
             let Some(record) = self.records.get_mut(key.0 as usize) else { continue };
             let delivery = match record.sequencer.is_steady() {
-                true => record.deliver_successes(&mut self.clock, &self.lane, &mut self.after),
+                true => record.deliver_successes(&mut self.outbox),
                 false => self.deliver_change(driver, key),
             };
             if let Delivery::NeedsUpcall = delivery {
@@ -141,11 +136,11 @@ impl Context {
         if self.records[index].sequencer.take_wants_abort() {
             driver.disconnect(self, key, Disconnect::Abrupt);
         }
-        let delivery = self.records[index].deliver(&mut self.clock, &self.lane, &mut self.after);
+        let delivery = self.records[index].deliver(&mut self.outbox);
         if let Delivery::Finished = delivery {
             let record = self.records.remove(index);
             record.shared.iter().filter(|_| record.starved).for_each(|it| it.forget(record.id));
-            self.after.discard(record);
+            self.outbox.after.discard(record);
         }
         delivery
     }
@@ -167,7 +162,8 @@ impl Context {
         run: &mut VecDeque<Body>,
     ) -> Option<((ConnectionKey, StreamKind), Box<Port>)> {
         let key = self.upcalls.pop_front()?;
-        let (kind, port) = self.records[key.0 as usize].begin_upcall(run, &mut self.after)?;
+        let (kind, port) =
+            self.records[key.0 as usize].begin_upcall(run, &mut self.outbox.after)?;
         Some(((key, kind), port))
     }
 
@@ -186,7 +182,7 @@ impl Context {
         } else {
             record.touch(&mut self.touched);
         }
-        record.end_upcall(kind, port, run, &mut self.clock, &mut self.after)
+        record.end_upcall(kind, port, run, &mut self.outbox)
     }
 
     /// Ends everything. The driver must be gone.

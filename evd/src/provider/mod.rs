@@ -14,6 +14,7 @@
 
 #![allow(unsafe_code)]
 
+mod clock;
 mod connection;
 mod context;
 mod keys;
@@ -28,6 +29,7 @@ use std::{
 };
 
 pub use self::{
+    clock::SparseClock,
     connection::Connection,
     context::Context,
     keys::{Denied, Grant, KeyTable},
@@ -43,7 +45,8 @@ pub use crate::{memory::racy::copy_racy, post::Operation};
 /// Safe code relies on these rules, for the provider and for every object that it returns:
 ///
 /// - The memory of a [`Work`] is touched only from when its ticket is taken until it is completed,
-///   its connection is drained, or its driver is dropped. Only a receive's or a read's is written.
+///   its connection is drained, or its driver is dropped; or by a closure that is shown the work in
+///   order to take it. Only a receive's or a read's is written.
 /// - A registration's memory is touched for a peer only within its range and its [`Access`], only
 ///   through connections of its own [`Domain`], and never after the [`Registration`] is dropped.
 ///   The CPU does so with [`copy_racy`], atomics or system calls.

@@ -47,9 +47,12 @@ impl Work {
     /// Puts a post into a vacant slot, and leaves `post` with no buffers.
     #[inline(always)]
     pub(crate) fn fill(&mut self, post: &mut Post) {
+        let most_to_land = post.most_to_land();
         post.move_to(&mut self.post);
         self.report = None;
-        self.post.open_destination();
+        if let Some(len) = most_to_land {
+            self.post.buffers.fill_to(len);
+        }
     }
 
     /// Records how it ended, and cuts a destination to what landed in it. Returns `None`, with no

@@ -17,8 +17,6 @@ use crate::link::{Link, Network};
 /// For how many polls a lane looks for edges every time, after it had to park a connection to make
 /// way for another.
 const CROWDED_POLLS: u32 = 64;
-/// For how many polls a lane that is polled in a tight loop goes without reading the clock.
-const BLIND_POLLS: u32 = 15;
 /// A polled connection that has been silent for this long is parked, unless it is the only one.
 const SILENCE: Duration = Duration::from_millis(10);
 
@@ -59,14 +57,7 @@ impl<N: Network> Lane<N> {
             self.eager_polls = self.eager_polls.saturating_sub(1);
             return Some(Instant::now());
         }
-        if self.blind_polls > 0 {
-            self.blind_polls -= 1;
-            return None;
-        }
-        let (now, interval) = (Instant::now(), N::Link::LOOK_INTERVAL);
-        if now - std::mem::replace(&mut self.clock, now) < interval {
-            self.blind_polls = BLIND_POLLS;
-        }
+        let (now, interval) = (self.clock.read()?, N::Link::LOOK_INTERVAL);
         // A poll that found work has somebody waiting for it, so an idle one gets the first chance.
         (now >= self.next_look + interval * u32::from(active)).then_some(now)
     }
@@ -80,8 +71,8 @@ impl<N: Network> Lane<N> {
         }
     }
 
-    /// Takes the sockets that are read directly out of epoll, which adds a twenty-fifth to the latency
-    /// of each message. Doing so only at a sweep keeps the two calls that it costs rare.
+    /// Takes the sockets that are read directly out of epoll, where each message would cost 4% more.
+    /// Doing so only at a sweep keeps the two calls that it takes rare.
     fn unwatch_polled(&mut self) {
         for &slot in self.polled.iter().filter(|_| N::Link::USES_SOCKET) {
             let entry = &mut self.entries[slot];

@@ -18,7 +18,9 @@ use std::{
 
 use dapl_evd::{
     Address, Disconnect, Result,
-    provider::{ConnectRequest, ConnectionKey, Context, Driver, End, ListenerKey, Readiness},
+    provider::{
+        ConnectRequest, ConnectionKey, Context, Driver, End, ListenerKey, Readiness, SparseClock,
+    },
 };
 use slab::Slab;
 
@@ -31,6 +33,9 @@ use crate::{
     engine::{Output, Spares, Stop},
     link::{Link, Network},
 };
+
+/// For how many polls a lane that is polled in a tight loop goes without reading the clock.
+const BLIND_POLLS: u32 = 15;
 
 /// The options that both links have.
 #[derive(Clone, Copy, Debug)]
@@ -73,9 +78,7 @@ pub(crate) struct Lane<N: Network> {
     next_sweep: Instant,
     /// How many more polls must look for edges whatever the time.
     eager_polls: u32,
-    /// How many more polls may skip the clock, and when it was last read.
-    blind_polls: u32,
-    clock: Instant,
+    clock: SparseClock,
 }
 
 impl<N: Network> Lane<N> {
@@ -95,8 +98,7 @@ impl<N: Network> Lane<N> {
             next_look: now,
             next_sweep: now,
             eager_polls: 0,
-            blind_polls: 0,
-            clock: now,
+            clock: SparseClock::new(BLIND_POLLS, N::Link::LOOK_INTERVAL),
         })
     }
 
@@ -147,11 +149,11 @@ impl<N: Network> Lane<N> {
         let Some(session) = entry.session() else { return false };
         let moved = session.serve(receive, context, &mut self.spares);
         let blocked = N::Link::USES_SOCKET && session.engine.output == Output::Blocked;
-        let (over, deadline) = (session.is_over(), session.deadline());
+        let (over, timed) = (session.is_over(), session.may_have_deadline());
         entry.active |= moved;
         if over {
             self.remove(slot);
-        } else if blocked || deadline.is_some() {
+        } else if blocked || timed {
             self.follow_up(slot, blocked, context);
         }
         moved

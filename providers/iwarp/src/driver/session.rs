@@ -34,10 +34,10 @@ impl<L: Link> Session<L> {
         settings: &Settings,
         options: &Options,
     ) -> Self {
-        let after = |timeout| Instant::now().checked_add(timeout);
+        let after = |waits: bool, timeout| waits.then(Instant::now)?.checked_add(timeout);
         Self {
-            limit: after(settings.connect_timeout).filter(|_| engine.awaits_ready()),
-            leads: after(options.first_frame_timeout).filter(|_| engine.awaits_message()),
+            limit: after(engine.awaits_ready(), settings.connect_timeout),
+            leads: after(engine.awaits_message(), options.first_frame_timeout),
             link,
             engine,
             key: Some(key),
@@ -154,7 +154,12 @@ impl<L: Link> Session<L> {
         self.key.is_none() && self.engine.input == Input::Over && self.engine.output == Output::Over
     }
 
+    /// Cheaper than working out which it is.
     #[inline]
+    pub(super) fn may_have_deadline(&self) -> bool {
+        self.limit.is_some() | self.starves.is_some() | self.leads.is_some()
+    }
+
     pub(super) fn deadline(&self) -> Option<Instant> {
         earlier(
             earlier(self.limit, self.starves()),

@@ -29,6 +29,7 @@ impl Buffer {
     fn new() -> Self {
         Self { bytes: vec![0; CAPACITY].into(), start: 0, end: 0 }
     }
+
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.end - self.start

@@ -197,18 +197,16 @@ impl Inbound {
     fn take_whole_sends(&mut self, buffer: &mut Buffer, queues: &mut Connection<'_>) {
         let mut bytes = buffer.bytes();
         while let Some((payload, solicited)) = header::whole_send(bytes, self.sends.wrapping_add(1))
-            && let Some((ticket, work)) = queues.take_receive()
+            && queues.complete_receive_with(
+                #[inline(always)]
+                |work| {
+                    let sink =
+                        memory::only_sink(work).filter(|sink| sink.len() >= payload.len())?;
+                    sink.copy_from(payload.into());
+                    Some(Verdict::Received { len: payload.len() as u32, solicited })
+                },
+            )
         {
-            let Some(sink) = memory::only_sink(work).filter(|sink| sink.len() >= payload.len())
-            else {
-                self.receive = Some((ticket, 0));
-                break;
-            };
-            sink.copy_from(payload.into());
-            queues.complete_receive(
-                ticket,
-                Verdict::Received { len: payload.len() as u32, solicited },
-            );
             self.sends = self.sends.wrapping_add(1);
             bytes = &bytes[wire::frame_len(UNTAGGED_LEN + payload.len())..];
         }

@@ -142,21 +142,33 @@ impl Outbound {
         buffer: &mut Buffer,
         queues: &mut Connection<'_>,
     ) -> bool {
-        while let Some(next) = queues.peek_request() {
-            let is_small = |only: memory::Source<'_>| only.len() < S::GATHER_BELOW;
-            let is_whole = matches!(next.operation(), Operation::Send)
-                && memory::only_source(next).is_some_and(is_small);
-            if !is_whole || buffer.len() >= S::BATCH {
-                return true;
-            }
-            let Some((ticket, work)) = queues.take_request() else { break };
-            let (sequence, solicited) =
-                (count(&mut self.sends), work.flags().contains(Flags::SOLICITED));
-            let header = Header::Send { sequence, offset: 0, solicited, last: true };
-            buffer.push_frame(header, (work.size(), memory::only_source(work)), false);
+        let mut declined = false;
+        while let Some(ticket) = queues.take_request_if(
+            #[inline(always)]
+            |work| {
+                declined = buffer.len() >= S::BATCH || !self.frame_whole_send::<S>(work, buffer);
+                !declined
+            },
+        ) {
             self.framed(ticket);
         }
-        false
+        declined
+    }
+
+    /// Frames `work` if it is such a send, and returns whether it was.
+    #[inline(always)]
+    fn frame_whole_send<S: Stream>(&mut self, work: &Work, buffer: &mut Buffer) -> bool {
+        let is_send = matches!(work.operation(), Operation::Send);
+        let Some(payload) =
+            memory::only_source(work).filter(|it| is_send && it.len() < S::GATHER_BELOW)
+        else {
+            return false;
+        };
+        let (sequence, solicited) =
+            (count(&mut self.sends), work.flags().contains(Flags::SOLICITED));
+        let header = Header::Send { sequence, offset: 0, solicited, last: true };
+        buffer.push_frame(header, (payload.len(), [payload]), false);
+        true
     }
 
     /// Writes the buffer, and returns whether all of it went.

@@ -406,35 +406,35 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, field: &[u8]) -> &mut Self {
         self.bytes[self.len..][..field.len()].copy_from_slice(field);
         self.len += field.len();
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn u32(&mut self, value: u32) -> &mut Self {
         self.put(&value.to_be_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn u64(&mut self, value: u64) -> &mut Self {
         self.put(&value.to_be_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, place: Place) -> &mut Self {
         self.u32(place.key).u64(place.address)
     }
 
-    #[inline]
+    #[inline(always)]
     fn control(&mut self, model: u8, last: bool, opcode: u8) -> &mut Self {
         self.put(&[model | if last { LAST } else { 0 } | DDP_VERSION, RDMAP_VERSION | opcode])
     }
 
     /// The start of an untagged message that fits one frame.
-    #[inline]
+    #[inline(always)]
     fn whole(&mut self, opcode: u8, queue: u32, sequence: u32) -> &mut Self {
         self.control(0, true, opcode).u32(0).u32(queue).u32(sequence).u32(0)
     }

@@ -10,6 +10,7 @@ on_every_link!(
     messages_of_every_awkward_size_arrive_whole,
     segments_need_not_match_frames_or_each_other,
     writes_and_reads_touch_exactly_their_range,
+    a_message_borrows_one_shared_receive_however_it_is_placed,
     an_immediate_follows_its_write,
     more_reads_and_atomics_than_the_depth_wait_their_turn,
     a_fence_keeps_a_write_behind_a_read,
@@ -73,6 +74,22 @@ fn segments_need_not_match_frames_or_each_other(provider: impl Provider + Clone)
         far.recv(parts(&server, &vec![0; size], 7)).unwrap();
         near.send(parts(&client, &bytes, 16)).unwrap();
         assert!(server.bytes() == bytes, "{size} bytes");
+    }
+}
+
+fn a_message_borrows_one_shared_receive_however_it_is_placed(provider: impl Provider + Clone) {
+    let (client, server) = (Node::new(provider.clone()), Node::new(provider));
+    let shared = server.adapter.shared_queue(&server.evd).build().unwrap();
+    let far = server.adapter.endpoint(&server.evd).shared_queue(&shared).build().unwrap();
+    let near = client.endpoint();
+    client.join(&near, &server, &far);
+    shared.recv([server.blank(2), server.blank(2)], 0).unwrap();
+    shared.recv(server.blank(4), 1).unwrap();
+    for cookie in 0..2 {
+        near.send(client.buffer(b"four")).unwrap();
+        let done = server.success();
+        assert_eq!((done.cookie(), done.buffers().to_vec()), (cookie, b"four".into()));
+        assert_eq!(shared.available() as u64, 1 - cookie);
     }
 }
 

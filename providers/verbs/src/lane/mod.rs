@@ -19,6 +19,7 @@ use dapl_evd::{
     Address, Disconnect, Error, Quantity, Result,
     provider::{
         ConnectRequest, Connection, ConnectionKey, Context, Driver, End, ListenerKey, Readiness,
+        SparseClock,
     },
 };
 use foldhash::HashMap;
@@ -52,9 +53,7 @@ pub(crate) struct Lane {
     poller: OwnedFd,
     /// When the next look is due; `None` for at the next poll.
     next_look: Option<Instant>,
-    /// How many more polls may skip the clock, and when it was last read.
-    blind_polls: u32,
-    clock: Instant,
+    clock: SparseClock,
     /// The last look left events unread.
     behind: bool,
     /// Its place among the device's lanes.
@@ -117,8 +116,7 @@ impl Lane {
             channel,
             poller,
             next_look: None,
-            blind_polls: 0,
-            clock: Instant::now(),
+            clock: SparseClock::new(BLIND_POLLS, LOOK_INTERVAL),
             behind: false,
             index,
             tools,
@@ -254,16 +252,7 @@ impl Lane {
 
     #[inline]
     fn is_time_to_look(&mut self) -> bool {
-        let Some(due) = self.next_look else { return true };
-        if self.blind_polls > 0 {
-            self.blind_polls -= 1;
-            return false;
-        }
-        let now = Instant::now();
-        if now - mem::replace(&mut self.clock, now) < LOOK_INTERVAL {
-            self.blind_polls = BLIND_POLLS;
-        }
-        now >= due
+        self.next_look.is_none_or(|due| self.clock.read().is_some_and(|now| now >= due))
     }
 }
 

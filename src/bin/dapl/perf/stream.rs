@@ -7,7 +7,7 @@
 use std::convert::Infallible;
 
 use anyhow::{Context, Result, ensure};
-use dapl::{Event, Frozen, Pool, Post, Status};
+use dapl::{Buffers, Event, Frozen, Pool, Post, Status};
 
 use super::{
     Measured, WARM_UP_PARTS, check,
@@ -118,6 +118,14 @@ pub(super) fn measure(
     run("measuring", length)
 }
 
+#[inline]
+fn message(event: &Event) -> Option<&Buffers> {
+    match event {
+        Event::Completion(done) if done.status() == Status::Success => Some(done.buffers()),
+        _ => None,
+    }
+}
+
 /// Receives until the connection ends, counting the messages in `served`. Until the first mark,
 /// which ends the warm-up, it checks every byte.
 pub(super) fn receive(
@@ -131,26 +139,27 @@ pub(super) fn receive(
     let step = plan.window.div_ceil(4) as u64;
     loop {
         link.next_batch(&mut events, GULP)?;
-        let mut marked = false;
-        for event in events.drain(..) {
-            let arrived = match event {
-                Event::Completion(done) if done.status() == Status::Success => done.into_buffers(),
-                other => {
-                    pass_over(other)?;
-                    continue;
-                }
-            };
+        let (before, mut marked) = (tally.messages, false);
+        for event in &events {
+            let Some(arrived) = message(event) else { continue };
             tally.add(1, arrived.len());
             if arrived.len() != plan.size {
                 (marked, warm) = (true, true);
             } else {
                 *served += 1;
                 if !warm {
-                    check(&arrived)?;
+                    check(arrived)?;
                 }
             }
-            posts.push(Post::recv(arrived));
         }
+        if tally.messages - before < events.len() as u64 {
+            events.extract_if(.., |event| message(event).is_none()).try_for_each(pass_over)?;
+        }
+        // One `extend` builds each post in its place, where a `push` would copy it there.
+        posts.extend(events.drain(..).map(|event| match event {
+            Event::Completion(done) => Post::recv(done.into_buffers()),
+            _ => unreachable!("only messages are left"),
+        }));
         link.post_all(&mut posts)?;
         if marked || tally.messages - told >= step {
             told = tally.messages;
