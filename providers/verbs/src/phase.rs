@@ -18,6 +18,8 @@ pub(crate) enum Phase {
     FindingRoute,
     Connecting,
     Accepting,
+    /// Data has come, but the connection manager still waits for the peer to confirm the accept.
+    Unconfirmed,
     Connected,
     /// This side has said goodbye, and the peer has not answered.
     Disconnecting,
@@ -33,6 +35,8 @@ pub(crate) enum Reaction {
     /// The peer has accepted, and waits for this side's queue pair.
     Confirm,
     Establish,
+    /// The handshake has caught up with the data.
+    CatchUp,
     /// The handshake has only now ended, so the goodbye may have come too early to be sent.
     RepeatGoodbye,
     Report(AsyncKind),
@@ -57,6 +61,7 @@ impl Phase {
             (RDMA_CM_EVENT_ROUTE_RESOLVED, FindingRoute) => return Reaction::Dial,
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Connecting) => return Reaction::Confirm,
             (RDMA_CM_EVENT_ESTABLISHED, Connecting | Accepting) => return Reaction::Establish,
+            (RDMA_CM_EVENT_ESTABLISHED, Unconfirmed) => return Reaction::CatchUp,
             (RDMA_CM_EVENT_ESTABLISHED, Disconnecting) => return Reaction::RepeatGoodbye,
             // Since Linux 6.0 this says that the neighbour has a new link address. If the old one
             // is dead, the queue pair finds out.
@@ -68,6 +73,12 @@ impl Phase {
             (RDMA_CM_EVENT_UNREACHABLE, _) => End::Unreachable(os("reach the peer")),
             (RDMA_CM_EVENT_CONNECT_ERROR, _) => End::Broken(os("complete the handshake")),
             (RDMA_CM_EVENT_REJECTED, Connecting) => rejection(notice, peer),
+            // How a peer's kernel says goodbye before it has our confirmation.
+            (RDMA_CM_EVENT_REJECTED, Connected | Disconnecting)
+                if notice.status == CONSUMER_SAID_NO =>
+            {
+                End::Disconnected
+            }
             (RDMA_CM_EVENT_REJECTED, _) => {
                 End::Broken(Error::PeerLost("it gave up its attempt".into()))
             }
@@ -132,6 +143,7 @@ mod tests {
             (FindingRoute, ".EDE?.EEE.E???..??"),
             (Connecting, ".E.E?CEEE+E???..??"),
             (Accepting, ".E.E?.EEE+E???..??"),
+            (Unconfirmed, ".E.E?.EEEUE???..??"),
             (Connected, ".E.E?.EPE.E???..??"),
             (Disconnecting, ".E.E?.EPEGE???..??"),
             (Over, ".................."),
@@ -142,6 +154,7 @@ mod tests {
                 Reaction::Dial => 'D',
                 Reaction::Confirm => 'C',
                 Reaction::Establish => '+',
+                Reaction::CatchUp => 'U',
                 Reaction::RepeatGoodbye => 'G',
                 Reaction::Report(AsyncKind::PathChanged) => 'P',
                 Reaction::Report(_) => '?',

@@ -99,7 +99,7 @@ impl Link {
 
     /// Tells the peer. The queue pair goes on receiving, and acknowledging, until the answer comes.
     pub(super) fn say_goodbye(&mut self) -> Step {
-        if self.phase != Phase::Connected {
+        if !matches!(self.phase, Phase::Unconfirmed | Phase::Connected) {
             return Ok(());
         }
         self.phase = Phase::Disconnecting;

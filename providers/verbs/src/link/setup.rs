@@ -106,6 +106,7 @@ impl Link {
             }
             Reaction::Ignore => {}
             Reaction::Report(kind) => connection.report(kind, notice.code),
+            Reaction::CatchUp => self.phase = Phase::Connected,
             Reaction::RepeatGoodbye => return self.tell_peer(),
             _ if self.course >= Course::Stopped => {}
             Reaction::FindRoute => return self.find_route(tools, connection),
@@ -209,6 +210,8 @@ impl Link {
         if self.phase != Phase::Accepting || self.course >= Course::Stopped {
             return Ok(());
         }
-        self.establish(tools, connection, &[])
+        let established = self.establish(tools, connection, &[]);
+        self.phase = Phase::Unconfirmed;
+        established
     }
 }
