@@ -49,6 +49,12 @@ fn is_on_record() -> bool {
     sh("SIM_HOST=node4 saquery -S").contains("DAPL Address Translation Service")
 }
 
+fn has_thread(name: &str) -> bool {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let mut names = threads.filter_map(|it| std::fs::read_to_string(it.path().join("comm")).ok());
+    names.any(|it| it.trim() == name)
+}
+
 fn lease(seconds: u32) -> Lease {
     Lease::seconds(NonZeroU32::new(seconds).unwrap())
 }
@@ -72,6 +78,13 @@ fn a_publisher_outlasts_its_lease_and_a_restart() {
 
     sh(r#""$SA_LAB" --sm restart"#);
     eventually(|| ats.reverse(node(1)).wait() == both);
+
+    // The simulator's library deadlocks if a reply comes while the process exits. The answer to a
+    // later query shows that those to the renewals and the withdrawals are in.
+    assert!(has_thread("dapl-publisher"));
+    drop(publisher);
+    eventually(|| !has_thread("dapl-publisher"));
+    eventually(|| ats.records().wait().is_ok_and(|records| records.is_empty()));
 }
 
 #[test]
