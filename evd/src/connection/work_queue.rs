@@ -75,9 +75,8 @@ impl WorkQueue {
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<(Ticket, &Work)> {
-        let ticket = Some(self.taken).filter(|&ticket| ticket != self.posted)?;
-        self.taken = ticket.wrapping_add(1);
-        Some((Ticket(ticket), self.slot(ticket)))
+        let (ticket, ()) = self.take_if(|_| Some(()))?;
+        Some((ticket, self.slot(ticket.0)))
     }
 
     /// Work that is taken and unfinished.
@@ -128,12 +127,10 @@ impl WorkQueue {
     /// Removes the front, if it is finished and `wanted`. The caller must [`vacate`](Work::vacate) it.
     #[inline(always)]
     pub(super) fn pop_if(&mut self, wanted: impl FnOnce(&Work) -> bool) -> Option<&mut Work> {
-        let ticket = Some(self.first).filter(|&ticket| ticket != self.taken)?;
-        let work = &mut self.slots[ticket as usize & (self.slots.len() - 1)];
-        (work.status().is_some() && wanted(work)).then(|| {
-            self.first = ticket.wrapping_add(1);
-            work
-        })
+        self.front().filter(|work| work.status().is_some() && wanted(work))?;
+        let ticket = self.first;
+        self.first = ticket.wrapping_add(1);
+        Some(self.slot_mut(ticket))
     }
 
     /// Gives every post its last status: the successes at the front stay, `failure` stays if it

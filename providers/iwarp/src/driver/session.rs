@@ -157,7 +157,7 @@ impl<L: Link> Session<L> {
     /// Cheaper than working out which it is.
     #[inline]
     pub(super) fn may_have_deadline(&self) -> bool {
-        self.limit.is_some() | self.starves.is_some() | self.leads.is_some()
+        self.limit.is_some() | self.starves.is_some() | self.engine.awaits_message()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

@@ -198,8 +198,8 @@ impl Link {
 
     /// Data has overtaken the end of the handshake.
     ///
-    /// The kernel is not told. If a disconnect closely follows `rdma_notify`, it never stops
-    /// repeating its reply, and `rdma_destroy_id` waits a minute for that. Left alone, it asks
+    /// The kernel is not told. If a disconnect closely follows `rdma_notify`, it repeats its
+    /// reply fifteen times, and `rdma_destroy_id` waits a minute for that. Left alone, it asks
     /// again for a confirmation that was lost.
     #[cold]
     pub(super) fn establish_by_data(
