@@ -312,9 +312,4 @@ mod tests {
             assert_eq!(converted.downcast::<Error>().unwrap().kind(), error.kind());
         }
     }
-
-    #[test]
-    fn the_kinds_are_listed_in_order() {
-        assert!(ErrorKind::ALL.iter().map(|&kind| kind as usize).eq(0..=ErrorKind::Other as usize));
-    }
 }

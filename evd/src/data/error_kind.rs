@@ -42,24 +42,6 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// Every kind. Later versions may add more.
-    pub const ALL: &[Self] = &[
-        Self::InvalidInput,
-        Self::WrongState,
-        Self::Unsupported,
-        Self::PermissionDenied,
-        Self::Full,
-        Self::OutOfResources,
-        Self::TimedOut,
-        Self::Closed,
-        Self::QualifierInUse,
-        Self::Refused,
-        Self::Unreachable,
-        Self::Broken,
-        Self::Device,
-        Self::Other,
-    ];
-
     /// A name such as `timed_out`, for a log's field or a metric's label. It will not change.
     pub fn name(self) -> &'static str {
         match self {

@@ -36,13 +36,13 @@ impl Tuning {
     }
 
     /// Sets the [`traffic_class`](field@Self::traffic_class).
-    pub fn traffic_class(self, class: u32) -> Self {
-        Self { traffic_class: Some(class), ..self }
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self { traffic_class: Some(class.into()), ..self }
     }
 
     /// Sets the [`traffic_class`](field@Self::traffic_class) from a DSCP, which is up to 63.
     pub fn dscp(self, dscp: u32) -> Self {
-        self.traffic_class(dscp.saturating_mul(4))
+        Self { traffic_class: Some(dscp.saturating_mul(4)), ..self }
     }
 
     /// Sets the [`service_level`](field@Self::service_level).
