@@ -105,7 +105,9 @@ static inline DAT_RETURN dapl_evd_split(DAT_EVD_HANDLE from, DAT_HANDLE source, 
  * step, along with the events that freed ones and earlier connections have left. `from` can then be
  * freed, or used again. What another thread adds to `from`, or frees, during the call may stay there.
  *
- * It looks at every object of the adapter. To move one endpoint back, a split is quicker.
+ * It looks at every object of the adapter. To move one endpoint back, a split is quicker. Split off any
+ * endpoint or service point of another adapter first: it would stay on `from`, while the completions of
+ * its ended connections moved.
  *
  * DAT_INVALID_PARAMETER: `from` has DAT_EVD_CR_FLAG, DAT_EVD_DTO_FLAG or DAT_EVD_CONNECTION_FLAG, and
  * `into` lacks it.

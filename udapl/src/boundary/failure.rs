@@ -70,51 +70,47 @@ impl Failure {
     }
 }
 
+impl From<ErrorKind> for Failure {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::InvalidInput => Self::bare(INVALID_PARAMETER),
+            ErrorKind::WrongState => Self::state(NO_SUBTYPE),
+            ErrorKind::Unsupported => Self::UNSUPPORTED,
+            ErrorKind::PermissionDenied => Self::bare(PRIVILEGES_VIOLATION),
+            ErrorKind::Full | ErrorKind::OutOfResources => Self::resources(NO_SUBTYPE),
+            ErrorKind::TimedOut => Self::bare(TIMEOUT_EXPIRED),
+            ErrorKind::Closed => Self::bare(ABORT),
+            ErrorKind::QualifierInUse => Self::bare(CONN_QUAL_IN_USE),
+            ErrorKind::Device => Self::resources(RESOURCE_DEVICE),
+            _ => Self::bare(INTERNAL_ERROR),
+        }
+    }
+}
+
 impl From<Error> for Failure {
+    /// The error's kind decides, unless DAT has a more exact code.
     #[cold]
     fn from(error: Error) -> Self {
         let failure = match error {
             Error::TimedOut => return Self::bare(TIMEOUT_EXPIRED),
-            Error::Closed => Self::bare(ABORT),
             Error::Forked => Self::bare(INVALID_HANDLE),
             Error::Busy => Self::state(INVALID_STATE_EVD_WAITER),
             Error::Unwaitable => Self::state(INVALID_STATE_EVD_UNWAITABLE),
             Error::WrongState(_) => Self::state(INVALID_STATE_EP_NOTREADY),
-            Error::Unsupported(_) => Self::UNSUPPORTED,
-            Error::QualifierInUse(_) => Self::bare(CONN_QUAL_IN_USE),
             Error::UnknownAdapter { .. } => Self::bare(PROVIDER_NOT_FOUND),
             Error::InvalidAddress { .. } | Error::Resolve(_) => {
                 Self::new(INVALID_ADDRESS, INVALID_ADDRESS_UNSUPPORTED)
             }
             Error::WrongZone => Self::bare(PROTECTION_VIOLATION),
-            Error::NoPermission { .. } | Error::Os { errno: libc::EACCES | libc::EPERM, .. } => {
-                Self::bare(PRIVILEGES_VIOLATION)
-            }
+            Error::Os { errno: libc::EACCES | libc::EPERM, .. } => Self::bare(PRIVILEGES_VIOLATION),
+            Error::Os { .. } => Self::resources(NO_SUBTYPE),
             Error::OutOfBounds { .. }
             | Error::OutOfRange { what: Quantity::MessageSize | Quantity::RegionSize, .. } => {
                 Self::bare(LENGTH_ERROR)
             }
-            Error::InvalidArgument(_)
-            | Error::InvalidSetting { .. }
-            | Error::InvalidRange { .. }
-            | Error::OutOfRange { .. } => Self::bare(INVALID_PARAMETER),
             Error::QueueFull { .. } => Self::resources(RESOURCE_CREDITS),
             Error::LockedMemory { .. } => Self::resources(RESOURCE_MEMORY_REGION),
-            Error::Device(_) => Self::resources(RESOURCE_DEVICE),
-            Error::OutOfDescriptors { .. } | Error::Os { .. } => Self::resources(NO_SUBTYPE),
-            Error::Custom { kind, .. } => match kind {
-                ErrorKind::InvalidInput => Self::bare(INVALID_PARAMETER),
-                ErrorKind::WrongState => Self::state(NO_SUBTYPE),
-                ErrorKind::Unsupported => Self::UNSUPPORTED,
-                ErrorKind::PermissionDenied => Self::bare(PRIVILEGES_VIOLATION),
-                ErrorKind::Full | ErrorKind::OutOfResources => Self::resources(NO_SUBTYPE),
-                ErrorKind::TimedOut => Self::bare(TIMEOUT_EXPIRED),
-                ErrorKind::Closed => Self::bare(ABORT),
-                ErrorKind::QualifierInUse => Self::bare(CONN_QUAL_IN_USE),
-                ErrorKind::Device => Self::resources(RESOURCE_DEVICE),
-                _ => Self::bare(INTERNAL_ERROR),
-            },
-            _ => Self::bare(INTERNAL_ERROR),
+            _ => error.kind().into(),
         };
         Cause::Error(error).explain(failure.code());
         failure
@@ -174,4 +170,24 @@ pub(crate) fn at_least(least: usize, count: i32, position: u32) -> Result<usize>
 /// A count for C.
 pub(crate) fn count(count: usize) -> i32 {
     count.try_into().unwrap_or(i32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_with_no_code_of_its_own_gets_that_of_its_kind() {
+        for (error, expected) in [
+            (Error::TooManyDescriptors { limit: 1 }, INSUFFICIENT_RESOURCES),
+            (Error::InUpcall, INVALID_STATE),
+            (Error::InvalidArgument("a flag"), INVALID_PARAMETER),
+            (Error::Closed, ABORT),
+            (Error::QualifierInUse(7), CONN_QUAL_IN_USE),
+            (Error::new(ErrorKind::PermissionDenied, "no"), PRIVILEGES_VIOLATION),
+            (Error::Rejected, INTERNAL_ERROR),
+        ] {
+            assert_eq!(Failure::from(error.clone()).code() & TYPE_MASK, expected, "{error}");
+        }
+    }
 }
