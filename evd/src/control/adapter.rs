@@ -102,7 +102,7 @@ impl AdapterBuilder {
             zone,
             provider,
         };
-        Ok(Adapter { lane: Lane::open(&Arc::new(ProcessBound::new(state)), None)? })
+        Ok(Adapter { lane: Lane::open(&Arc::new(ProcessBound::new(state)), None, None)? })
     }
 }
 
@@ -168,7 +168,7 @@ impl Adapter {
     /// [`Error::Closed`](crate::Error::Closed), or a lack of resources.
     pub fn new_lane(&self) -> Result<Lane> {
         self.lane.core.check_process()?;
-        Lane::open(&self.lane.adapter, None)
+        Lane::open(&self.lane.adapter, Some(&self.lane), None)
     }
 
     /// Opens another lane, whose interrupts come by this completion vector of an RDMA device, and so
@@ -180,7 +180,7 @@ impl Adapter {
     /// which says how many vectors the device has.
     pub fn new_lane_on_vector(&self, vector: usize) -> Result<Lane> {
         self.lane.core.check_process()?;
-        Lane::open(&self.lane.adapter, Some(vector))
+        Lane::open(&self.lane.adapter, Some(&self.lane), Some(vector))
     }
 
     /// Its default protection zone.

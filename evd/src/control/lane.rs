@@ -42,8 +42,10 @@ pub struct Lane {
 opaque_debug!(Lane);
 
 impl Lane {
+    /// A further lane keeps the `first` open, since a provider may read its device's errors only there.
     pub(super) fn open(
         adapter: &Arc<ProcessBound<AdapterState>>,
+        first: Option<&Self>,
         vector: Option<usize>,
     ) -> Result<Self> {
         let context = Context::new(adapter.subscribers.clone());
@@ -53,9 +55,9 @@ impl Lane {
             Some(vector) => adapter.provider.open_lane_on_vector(waker, vector),
             None => adapter.provider.open_lane(waker),
         };
-        let open = |key| {
-            LaneCore::open(adapter.clone(), driver, context, reporter, (inbox, key), adapter.spin)
-        };
+        let kept = Arc::new((first.cloned(), adapter.clone()));
+        let open =
+            |key| LaneCore::open(kept, driver, context, reporter, (inbox, key), adapter.spin);
         let core = adapter.lanes.add(open)?;
         core.hand_over();
         Ok(Self { core, adapter: adapter.clone() })

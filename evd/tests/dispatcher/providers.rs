@@ -1,6 +1,9 @@
-//! A provider that breaks its contract.
+//! What a provider can rely on, and a provider that breaks its contract.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use dapl_evd::{
     Change, Evd, Event, Progress,
@@ -37,4 +40,14 @@ fn a_provider_that_knows_of_no_tuning_or_vectors_refuses_the_one_and_ignores_the
     let tuned = bench.adapter.endpoint(&evd).tuning(dapl_evd::Tuning::new().dscp(26)).build();
     assert!(matches!(tuned, Err(dapl_evd::Error::InvalidSetting { .. })));
     bench.adapter.new_lane_on_vector(7).unwrap();
+}
+
+#[test]
+fn the_first_lane_stays_open_while_any_other_is() {
+    let Bench { adapter, wire } = Bench::new(Progress::Manual);
+    let lane = adapter.new_lane().unwrap();
+    drop(adapter);
+    assert_eq!(Arc::strong_count(&wire.0), 3, "this test, the provider and the first driver");
+    drop(lane);
+    assert_eq!(Arc::strong_count(&wire.0), 1);
 }
