@@ -270,9 +270,14 @@ impl Link {
 
     /// Waits for the final event. Completions are not reported: the library flushes every post next.
     pub(crate) fn await_end(&self, deadline: Instant) {
-        while let Some(left) = deadline.checked_duration_since(Instant::now())
-            && let Ok(Some(event)) = self.transfers.wait(left)
-            && !matches!(event, Event::Connection { .. })
-        {}
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            let goes_on = match self.transfers.wait(left) {
+                Ok(event) => event.is_some_and(|it| !matches!(it, Event::Connection { .. })),
+                Err(failure) => failure.kind() == INTERRUPTED_CALL,
+            };
+            if !goes_on {
+                return;
+            }
+        }
     }
 }
