@@ -82,7 +82,7 @@ fn it_can_be_repeated_and_undone_however_the_prefix_is_spelt() {
     assert_eq!([mode(&library), mode(&dat_conf)], [0o755, 0o644]);
 
     let installed = site.contents();
-    for spelling in ["./my prefix/", "~/my prefix"] {
+    for spelling in ["./my prefix/", "~/my prefix", "my prefix/lib/..", "gone/../my prefix"] {
         text(&mut site.install("", spelling));
         assert_eq!(site.contents(), installed, "{spelling}");
     }
@@ -120,6 +120,52 @@ fn prefixes_share_a_file_and_an_install_moves_its_lines() {
     assert_eq!(site.read("shared.conf"), shared);
     text(&mut site.install("", "first"));
     assert_eq!((site.read("first/etc/dat.conf"), site.read("shared.conf")), (shared, "".into()));
+}
+
+#[test]
+fn a_copy_of_a_prefix_leaves_the_original_alone() {
+    for options in ["", "--dat-conf shared.conf"] {
+        for is_installed_again in [false, true] {
+            let site = Site::new();
+            text(&mut site.install(options, "first"));
+            let before = site.contents();
+            text(Command::new("cp").args(["-a", "first", "copy"]).current_dir(&site.0));
+            if is_installed_again {
+                text(&mut site.install("", "copy"));
+                let lines = site.read("copy/etc/dat.conf");
+                assert!(lines.contains("/copy/lib/") && !lines.contains("/first/lib/"), "{lines}");
+            }
+            text(&mut site.command("uninstall", "copy"));
+            assert_eq!(site.contents(), before, "{options} {is_installed_again}");
+        }
+    }
+}
+
+#[test]
+fn an_install_in_a_moved_prefix_replaces_the_old_lines() {
+    for dat_conf in ["new/etc/dat.conf", "shared.conf"] {
+        let site = Site::new();
+        let before = site.contents();
+        text(&mut site.install(&format!("--dat-conf {}", dat_conf.replace("new", "old")), "old"));
+        fs::rename(site.path("old"), site.path("new")).unwrap();
+        text(&mut site.install(&format!("--dat-conf {dat_conf}"), "new"));
+        let lines = site.read(dat_conf);
+        assert!(lines.contains("/new/lib/") && !lines.contains("/old/lib/"), "{lines}");
+        assert!(text(&mut site.command("uninstall", "new")).contains("removed its lines"));
+        assert_eq!(site.contents(), before, "{dat_conf}");
+    }
+}
+
+#[test]
+fn an_uninstall_needs_no_dat_conf() {
+    let site = Site::new();
+    symlink("real.conf", site.path("dat.conf")).unwrap();
+    let before = site.contents();
+    site.put("real.conf", "");
+    text(&mut site.install("--dat-conf dat.conf", "prefix"));
+    fs::remove_file(site.path("real.conf")).unwrap();
+    assert!(!text(&mut site.command("uninstall", "prefix")).contains("its lines"));
+    assert_eq!(site.contents(), before);
 }
 
 #[test]

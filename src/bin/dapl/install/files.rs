@@ -25,6 +25,12 @@ impl Root {
         self.0.join(path.strip_prefix("/").unwrap_or(path))
     }
 
+    /// Whether both exist, and are one file or folder.
+    pub(super) fn are_the_same(&self, one: &Path, other: &Path) -> bool {
+        let [one, other] = [one, other].map(|path| self.staged(path).canonicalize().ok());
+        one.is_some() && one == other
+    }
+
     /// Those of `path` and its parents that do not exist.
     pub(super) fn missing_parts(&self, path: &Path) -> Vec<PathBuf> {
         let is_missing = |part: &&Path| self.staged(part).symlink_metadata().is_err();
@@ -63,14 +69,15 @@ impl Root {
     }
 
     /// Gives dat.conf the bytes that `edit` makes of its own. It keeps its owner and its mode.
+    /// Returns whether it changed.
     pub(super) fn edit_dat_conf(
         &self,
         path: &Path,
         mut edit: impl FnMut(&[u8]) -> Vec<u8>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (old, file) = self.read_dat_conf(path)?;
         if edit(&old) == old {
-            return Ok(());
+            return Ok(false);
         }
         let failed = || format!("cannot write {file:?}");
         // Another prefix's install may be editing it too. A lock on the file would go with the file.
@@ -80,7 +87,8 @@ impl Root {
         let new = edit(&self.read_dat_conf(path)?.0);
         let metadata = if_found(file.metadata()).with_context(failed)?;
         let mode = metadata.as_ref().map_or(0o644, MetadataExt::mode);
-        replace(&file, &new, mode, metadata.map(|it| (it.uid(), it.gid()))).with_context(failed)
+        replace(&file, &new, mode, metadata.map(|it| (it.uid(), it.gid()))).with_context(failed)?;
+        Ok(true)
     }
 
     pub(super) fn remove(&self, path: &Path) -> Result<()> {

@@ -6,7 +6,7 @@ mod record;
 
 use std::{
     env,
-    path::{self, Path, PathBuf},
+    path::{self, Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -94,6 +94,11 @@ impl Layout {
         let is_system = SYSTEM_PREFIXES.iter().any(|system| self.prefix == Path::new(system));
         if is_system { SYSTEM_DAT_CONF.into() } else { self.prefix.join("etc/dat.conf") }
     }
+
+    fn read_record(&self, root: &Root) -> Result<Option<Record>> {
+        let library = text(&self.library)?;
+        Ok(Record::read(root, &self.record)?.map(|it| it.under(root, &self.prefix, library)))
+    }
 }
 
 pub(crate) fn install(args: &Install, out: Output) -> Result<()> {
@@ -104,7 +109,7 @@ pub(crate) fn install(args: &Install, out: Output) -> Result<()> {
     let library_path = text(&layout.library)?;
     let entries = dat_conf::entries(library_path)?;
     let pkg_config = pkg_config_file(&layout.prefix, &dat_conf)?;
-    let earlier = Record::read(&root, &layout.record)?;
+    let earlier = layout.read_record(&root)?;
     root.read_dat_conf(&dat_conf)?;
 
     let moved = earlier.as_ref().filter(|it| it.dat_conf != dat_conf || it.library != library_path);
@@ -154,13 +159,13 @@ pub(crate) fn install(args: &Install, out: Output) -> Result<()> {
 
 pub(crate) fn uninstall(args: &Uninstall, out: Output) -> Result<()> {
     let (root, layout) = args.place.resolve()?;
-    let Some(record) = Record::read(&root, &layout.record)? else {
+    let Some(record) = layout.read_record(&root)? else {
         let prefix = root.staged(&layout.prefix);
         out.line(format_args!("nothing is installed under {}", prefix.display()))?;
         return out.json(&json!({ "files": [], "dat_conf": null }));
     };
     // The lines go before their library, and the record last, so that a failed run can be repeated.
-    remove_lines(&root, &record)?;
+    let had_lines = remove_lines(&root, &record)?;
     let files = [&layout.pkg_config, &layout.header, &layout.library];
     for path in files.into_iter().chain([&layout.record]) {
         root.remove(path)?;
@@ -172,14 +177,20 @@ pub(crate) fn uninstall(args: &Uninstall, out: Output) -> Result<()> {
 
     let files = files.map(|file| root.staged(file).display().to_string());
     let dat_conf = root.staged(&record.dat_conf).display().to_string();
-    out.line(format_args!("removed its lines from {dat_conf}"))?;
+    if had_lines {
+        out.line(format_args!("removed its lines from {dat_conf}"))?;
+    }
     for file in &files {
         out.line(format_args!("removed {file}"))?;
     }
     out.json(&json!({ "files": files, "dat_conf": dat_conf }))
 }
 
-fn remove_lines(root: &Root, record: &Record) -> Result<()> {
+/// Returns whether there were any. A link whose target has gone has none.
+fn remove_lines(root: &Root, record: &Record) -> Result<bool> {
+    if root.read(&record.dat_conf)?.is_none() {
+        return Ok(false);
+    }
     root.edit_dat_conf(&record.dat_conf, |old| lines::replace(old, &record.library, []))
 }
 
@@ -227,15 +238,26 @@ fn pkg_config_word(path: &Path) -> Result<String> {
     Ok(word)
 }
 
-/// A shell leaves the `~` of `--prefix=~/x` as it is, so that is expanded here.
+/// A shell leaves the `~` of `--prefix=~/x` as it is, so that is expanded here. `..` is resolved, since
+/// the path is stored, and the folder that it climbs out of may be removed.
 fn absolute(path: &Path) -> Result<PathBuf> {
+    let failed = || format!("cannot resolve {path:?}");
     let expanded = match path.strip_prefix("~") {
         Ok(rest) => env::home_dir().context("there is no home folder for ~")?.join(rest),
         Err(_) => path.into(),
     };
-    let absolute = path::absolute(expanded).with_context(|| format!("cannot resolve {path:?}"))?;
-    // This drops a last slash.
-    Ok(absolute.components().collect())
+    let mut resolved = PathBuf::new();
+    for component in path::absolute(expanded).with_context(failed)?.components() {
+        if component != Component::ParentDir {
+            resolved.push(component);
+            continue;
+        }
+        if resolved.is_symlink() {
+            resolved = resolved.canonicalize().with_context(failed)?;
+        }
+        resolved.pop();
+    }
+    Ok(resolved)
 }
 
 fn text(path: &Path) -> Result<&str> {

@@ -28,6 +28,24 @@ impl Record {
             .with_context(|| format!("{path:?} is damaged: remove it and install again"))
     }
 
+    /// What it means under `prefix`, to which it may have come with a folder that was moved or copied.
+    /// `library` is that prefix's own. A copy has no claim on anything outside itself.
+    pub(super) fn under(self, root: &Root, prefix: &Path, library: &str) -> Self {
+        let old_library = PathBuf::from(&self.library);
+        let Some(old_prefix) = old_library.parent().and_then(Path::parent) else { return self };
+        if root.are_the_same(old_prefix, prefix) {
+            return self;
+        }
+        let is_copy = root.staged(&old_library).exists();
+        let new_place = |path: &Path| Some(prefix.join(path.strip_prefix(old_prefix).ok()?));
+        let own = |path: PathBuf| new_place(&path).or((!is_copy).then_some(path));
+        let created = self.created.into_iter().filter_map(own).collect();
+        match own(self.dat_conf.clone()) {
+            Some(dat_conf) => Self { library: self.library, dat_conf, created },
+            None => Self { library: library.into(), dat_conf: self.dat_conf, created },
+        }
+    }
+
     fn from_json(value: &Value) -> Option<Self> {
         let created = value["created"].as_array()?.iter();
         Some(Self {
