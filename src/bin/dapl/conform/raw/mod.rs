@@ -46,10 +46,10 @@ fn line_name(adapter: &str) -> Result<&str> {
     let adapter = adapter.trim_end_matches(|c: char| c == ',' || c.is_whitespace());
     ensure!(!adapter.contains(','), "--raw calls the DAT library itself, so it takes no settings");
     let is_separator = |c: char| c == ':' || c.is_whitespace();
-    let (kind, name) = adapter.split_once(is_separator).unwrap_or((adapter, ""));
+    let (kind, name) = adapter.split_at(adapter.find(is_separator).unwrap_or(adapter.len()));
     let is_dat = kind.eq_ignore_ascii_case("dat");
     ensure!(is_dat, "--raw grades a line of dat.conf: give --adapter dat:NAME");
-    Ok(name.trim_start_matches(is_separator))
+    Ok(name.trim_start().strip_prefix(':').unwrap_or(name).trim_start())
 }
 
 /// The cases that any of `filters` selects, or with no filter all.
@@ -117,6 +117,7 @@ mod tests {
             assert_eq!(line_name(text).unwrap(), "ofa-v2", "{text:?}");
         }
         assert_eq!(line_name("dat").unwrap(), "");
+        assert_eq!(line_name("dat::x").unwrap(), ":x");
         for text in ["", "shm", "data:ofa-v2", "dat:ofa-v2,dscp=26"] {
             assert!(line_name(text).is_err(), "{text:?}");
         }
