@@ -42,7 +42,8 @@ pub struct Lane {
 opaque_debug!(Lane);
 
 impl Lane {
-    /// A further lane keeps the `first` open, since a provider may read its device's errors only there.
+    /// A further lane keeps the `first` open for the helper thread to drive, since a provider may read
+    /// its device's errors only there. With no helper, that would only delay closing its sockets.
     pub(super) fn open(
         adapter: &Arc<ProcessBound<AdapterState>>,
         first: Option<&Self>,
@@ -55,7 +56,7 @@ impl Lane {
             Some(vector) => adapter.provider.open_lane_on_vector(waker, vector),
             None => adapter.provider.open_lane(waker),
         };
-        let kept = Arc::new((first.cloned(), adapter.clone()));
+        let kept = Arc::new((adapter.helper.as_ref().and(first).cloned(), adapter.clone()));
         let open =
             |key| LaneCore::open(kept, driver, context, reporter, (inbox, key), adapter.spin);
         let core = adapter.lanes.add(open)?;

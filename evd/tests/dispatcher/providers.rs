@@ -43,11 +43,12 @@ fn a_provider_that_knows_of_no_tuning_or_vectors_refuses_the_one_and_ignores_the
 }
 
 #[test]
-fn the_first_lane_stays_open_while_any_other_is() {
-    let Bench { adapter, wire } = Bench::new(Progress::Manual);
-    let lane = adapter.new_lane().unwrap();
-    drop(adapter);
-    assert_eq!(Arc::strong_count(&wire.0), 3, "this test, the provider and the first driver");
-    drop(lane);
-    assert_eq!(Arc::strong_count(&wire.0), 1);
+fn another_lane_keeps_the_first_open_only_if_the_helper_thread_drives_it() {
+    // This test and the provider hold the wire, and so does the first lane's driver.
+    for (progress, holders) in [(Progress::Automatic, 3), (Progress::Manual, 2)] {
+        let Bench { adapter, wire } = Bench::new(progress);
+        let _lane = adapter.new_lane().unwrap();
+        drop(adapter);
+        assert_eq!(Arc::strong_count(&wire.0), holders, "{progress:?}");
+    }
 }
