@@ -142,6 +142,19 @@ fn a_copy_of_a_prefix_leaves_the_original_alone() {
 }
 
 #[test]
+fn a_copied_link_does_not_lead_to_the_originals_lines() {
+    let site = Site::new();
+    site.put("shared.conf", "");
+    fs::create_dir_all(site.path("first/etc")).unwrap();
+    symlink(site.path("shared.conf"), site.path("first/etc/dat.conf")).unwrap();
+    text(&mut site.install("", "first"));
+    let lines = site.read("shared.conf");
+    text(Command::new("cp").args(["-a", "first", "copy"]).current_dir(&site.0));
+    text(&mut site.command("uninstall", "copy"));
+    assert!(lines.contains("/first/lib/") && site.read("shared.conf") == lines, "{lines}");
+}
+
+#[test]
 fn an_install_in_a_moved_prefix_replaces_the_old_lines() {
     for dat_conf in ["new/etc/dat.conf", "shared.conf"] {
         let site = Site::new();

@@ -36,11 +36,13 @@ impl Record {
         if root.are_the_same(old_prefix, prefix) {
             return self;
         }
-        let is_copy = root.staged(&old_library).exists();
+        let is_copy = root.staged(&old_library).try_exists().unwrap_or(true);
         let new_place = |path: &Path| Some(prefix.join(path.strip_prefix(old_prefix).ok()?));
         let own = |path: PathBuf| new_place(&path).or((!is_copy).then_some(path));
         let created = self.created.into_iter().filter_map(own).collect();
-        match own(self.dat_conf.clone()) {
+        // A copied link can lead to the original's file.
+        let is_shared = |file: &PathBuf| is_copy && root.are_the_same(file, &self.dat_conf);
+        match own(self.dat_conf.clone()).filter(|file| !is_shared(file)) {
             Some(dat_conf) => Self { library: self.library, dat_conf, created },
             None => Self { library: library.into(), dat_conf: self.dat_conf, created },
         }
