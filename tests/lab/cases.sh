@@ -12,11 +12,13 @@ executable() {
 # program SOURCE: prints the path of the program whose source file ends so, such as examples/rping.rs.
 # All labs share one build, so that none replaces a program that another is running. It optimises our
 # own crates, with their debug assertions: that saves more time under emulation than it takes.
+# Rustix too, or valgrind mistakes the padding in its results for uninitialised values.
 program() {
     cargo build --locked --quiet --workspace --all-features --lib --bins \
         --example rping --example copy --example net_pipe --example loopback \
         --test lab --test iwarp --test shm --test teardown --test connect_by_ats \
         --config profile.dev.opt-level=1 --config 'profile.dev.package."*".opt-level=0' \
+        --config profile.dev.package.rustix.opt-level=1 \
         --message-format json-render-diagnostics |
         jq -rs --arg source "/$1" 'first(.[] | select(.target.src_path // "" | endswith($source)))
             // error("not built") | .executable // .filenames[0]'
