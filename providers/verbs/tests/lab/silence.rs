@@ -103,9 +103,11 @@ fn helpers_sleeps() -> usize {
     count.unwrap().trim().parse().unwrap()
 }
 
+/// With a second CPU, Soft-RoCE may answer from there. If that one is held up, the answer is late, and
+/// rightly wakes the lane again.
 #[test]
 #[ignore = "needs rdma-vm"]
-fn idle_connections_share_the_wake_ups_of_their_lane() {
+fn idle_connections_share_the_wake_ups_of_their_lane_on_one_cpu() {
     const CONNECTIONS: usize = 30;
     let card = Card::imitate(Profile::Rxe);
     let [mut client, mut server] = [watchful, passive].map(|open| open("lab0", 8 * CONNECTIONS));
