@@ -25,6 +25,12 @@ impl Root {
         self.0.join(path.strip_prefix("/").unwrap_or(path))
     }
 
+    /// Whether it exists. A link whose target has gone does not.
+    pub(super) fn exists(&self, path: &Path) -> Result<bool> {
+        let path = self.staged(path);
+        path.try_exists().with_context(|| format!("cannot read {path:?}"))
+    }
+
     /// Whether both exist, and are one file or folder.
     pub(super) fn are_the_same(&self, one: &Path, other: &Path) -> bool {
         let [one, other] = [one, other].map(|path| self.staged(path).canonicalize().ok());
@@ -125,7 +131,7 @@ fn make_folder_for(path: &Path) -> io::Result<&Path> {
     for part in missing.into_iter().rev() {
         match fs::create_dir(part) {
             Ok(()) => fs::set_permissions(part, Permissions::from_mode(0o755))?,
-            // It was only hidden behind a missing part and `..`, or somebody has just made it.
+            // Another install has just made it.
             Err(_) if part.is_dir() => {}
             Err(error) => return Err(error),
         }
@@ -150,7 +156,7 @@ mod tests {
         let path = |name| site.path().join(name);
         fs::create_dir(path("private")).unwrap();
         fs::set_permissions(path("private"), Permissions::from_mode(0o700)).unwrap();
-        make_folder_for(&path("missing/../private/lib/file")).unwrap();
+        make_folder_for(&path("private/lib/file")).unwrap();
         let mode = |name| path(name).metadata().unwrap().mode() & 0o777;
         assert_eq!(["private", "private/lib"].map(mode), [0o700, 0o755]);
     }

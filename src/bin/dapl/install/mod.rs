@@ -188,7 +188,7 @@ pub(crate) fn uninstall(args: &Uninstall, out: Output) -> Result<()> {
 
 /// Returns whether there were any. A link whose target has gone has none.
 fn remove_lines(root: &Root, record: &Record) -> Result<bool> {
-    if root.read(&record.dat_conf)?.is_none() {
+    if !root.exists(&record.dat_conf)? {
         return Ok(false);
     }
     root.edit_dat_conf(&record.dat_conf, |old| lines::replace(old, &record.library, []))
