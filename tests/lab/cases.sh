@@ -16,7 +16,7 @@ executable() {
 program() {
     cargo build --locked --quiet --workspace --all-features --lib --bins \
         --example rping --example copy --example net_pipe --example loopback \
-        --test lab --test iwarp --test shm --test teardown --test connect_by_ats \
+        --test lab --test iwarp --test shm --test teardown --test connect_by_ats --test dat \
         --config profile.dev.opt-level=1 --config 'profile.dev.package."*".opt-level=0' \
         --config profile.dev.package.rustix.opt-level=1 \
         --message-format json-render-diagnostics |

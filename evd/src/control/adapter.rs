@@ -102,7 +102,7 @@ impl AdapterBuilder {
             zone,
             provider,
         };
-        Ok(Adapter { lane: Lane::open(&Arc::new(ProcessBound::new(state)), None, None)? })
+        Ok(Adapter { lane: Lane::open(&Arc::new(ProcessBound::new(state)), None)? })
     }
 }
 
@@ -167,8 +167,7 @@ impl Adapter {
     ///
     /// [`Error::Closed`](crate::Error::Closed), or a lack of resources.
     pub fn new_lane(&self) -> Result<Lane> {
-        self.lane.core.check_process()?;
-        Lane::open(&self.lane.adapter, Some(&self.lane), None)
+        self.open_lane(None)
     }
 
     /// Opens another lane, whose interrupts come by this completion vector of an RDMA device, and so
@@ -179,8 +178,12 @@ impl Adapter {
     /// As [`new_lane`](Self::new_lane), or [`Error::InvalidSetting`](crate::Error::InvalidSetting),
     /// which says how many vectors the device has.
     pub fn new_lane_on_vector(&self, vector: usize) -> Result<Lane> {
+        self.open_lane(Some(vector))
+    }
+
+    fn open_lane(&self, vector: Option<usize>) -> Result<Lane> {
         self.lane.core.check_process()?;
-        Lane::open(&self.lane.adapter, Some(&self.lane), Some(vector))
+        Lane::open(&self.lane.adapter, vector)
     }
 
     /// Its default protection zone.

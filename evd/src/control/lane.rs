@@ -42,11 +42,8 @@ pub struct Lane {
 opaque_debug!(Lane);
 
 impl Lane {
-    /// A further lane keeps the `first` open for the helper thread to drive, since a provider may read
-    /// its device's errors only there. With no helper, that would only delay closing its sockets.
     pub(super) fn open(
         adapter: &Arc<ProcessBound<AdapterState>>,
-        first: Option<&Self>,
         vector: Option<usize>,
     ) -> Result<Self> {
         let context = Context::new(adapter.subscribers.clone());
@@ -56,9 +53,9 @@ impl Lane {
             Some(vector) => adapter.provider.open_lane_on_vector(waker, vector),
             None => adapter.provider.open_lane(waker),
         };
-        let kept = Arc::new((adapter.helper.as_ref().and(first).cloned(), adapter.clone()));
-        let open =
-            |key| LaneCore::open(kept, driver, context, reporter, (inbox, key), adapter.spin);
+        let open = |key| {
+            LaneCore::open(adapter.clone(), driver, context, reporter, (inbox, key), adapter.spin)
+        };
         let core = adapter.lanes.add(open)?;
         core.hand_over();
         Ok(Self { core, adapter: adapter.clone() })

@@ -1,9 +1,6 @@
-//! What a provider can rely on, and a provider that breaks its contract.
+//! A provider that breaks its contract.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use dapl_evd::{
     Change, Evd, Event, Progress,
@@ -40,15 +37,4 @@ fn a_provider_that_knows_of_no_tuning_or_vectors_refuses_the_one_and_ignores_the
     let tuned = bench.adapter.endpoint(&evd).tuning(dapl_evd::Tuning::new().dscp(26)).build();
     assert!(matches!(tuned, Err(dapl_evd::Error::InvalidSetting { .. })));
     bench.adapter.new_lane_on_vector(7).unwrap();
-}
-
-#[test]
-fn another_lane_keeps_the_first_open_only_if_the_helper_thread_drives_it() {
-    // This test and the provider hold the wire, and so does the first lane's driver.
-    for (progress, holders) in [(Progress::Automatic, 3), (Progress::Manual, 2)] {
-        let Bench { adapter, wire } = Bench::new(progress);
-        let _lane = adapter.new_lane().unwrap();
-        drop(adapter);
-        assert_eq!(Arc::strong_count(&wire.0), holders, "{progress:?}");
-    }
 }

@@ -11,7 +11,7 @@ use dapl_evd::{
 };
 
 use crate::{
-    alerts::{Alerts, Inbox},
+    alerts::{Alerts, LaneAlerts},
     codes,
     libdat::{Cno, Cr, Evd, Event, Failure, Family, Ia, Psp, abi::*},
     link::{Link, Step, TURN, Timer},
@@ -28,9 +28,7 @@ pub(crate) struct Lane {
     listeners: BTreeMap<ListenerKey, Listener>,
     watcher: Watcher,
     cno: Arc<Cno>,
-    inbox: Arc<Inbox>,
-    /// Only the first lane has it.
-    alerts: Option<Arc<Alerts>>,
+    alerts: LaneAlerts,
     ia: Arc<Ia>,
     info: Info,
     /// The last poll left events on an EVD, and no trigger will come for those.
@@ -44,16 +42,15 @@ impl Lane {
         alerts: &Arc<Alerts>,
         waker: Waker,
     ) -> Result<Self> {
-        let (inbox, is_first) = alerts.join(waker.clone());
-        let cno = if is_first { Cno::with_async_evd(ia) } else { Cno::new(ia) };
-        let cno = cno.map_err(|failure| codes::error(ia, failure))?;
+        let error = |failure| codes::error(ia, failure);
+        let cno = Cno::new(ia).map_err(error)?;
+        let alerts = alerts.join(cno.clone(), waker.clone()).map_err(error)?;
         Ok(Self {
             links: Vec::new(),
             listeners: BTreeMap::new(),
             watcher: Watcher::start(ia, &cno, waker)?,
             cno,
-            inbox,
-            alerts: is_first.then(|| alerts.clone()),
+            alerts,
             ia: ia.clone(),
             info: info.clone(),
             has_more: false,
@@ -131,10 +128,8 @@ impl Lane {
 
     /// Acts on async errors, and on a CNO that has failed.
     fn poll_failures(&mut self, context: &mut Context) {
-        if let Some(alerts) = &self.alerts {
-            self.has_more |= alerts.poll(&self.ia, context);
-        }
-        for handle in self.inbox.take() {
+        self.has_more |= self.alerts.poll(context);
+        for handle in self.alerts.take_endpoints() {
             let is_named = |link: &Link| link.ep().handle() == handle;
             if let Some(index) = self.links.iter().position(|it| it.as_ref().is_some_and(is_named))
             {

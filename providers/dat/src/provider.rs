@@ -38,7 +38,7 @@ impl Dat {
                 format!("{library:?} keeps the segment list of each post, which is not supported");
             return Err(Error::new(ErrorKind::Unsupported, why));
         }
-        Ok(Self { info: declared::info(&ia), ia, alerts: Arc::default() })
+        Ok(Self { info: declared::info(&ia), alerts: Alerts::new(&ia), ia })
     }
 }
 

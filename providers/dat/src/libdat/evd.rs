@@ -19,29 +19,15 @@ use super::{
 pub struct Cno {
     ia: Arc<Ia>,
     handle: Handle,
-    has_async_evd: bool,
 }
 
 impl Cno {
     /// Creates one.
     pub fn new(ia: &Arc<Ia>) -> Result<Arc<Self>> {
-        Self::create(ia).map(Arc::new)
-    }
-
-    /// Creates one that the adapter's async events trigger too. An adapter has at most one such.
-    pub fn with_async_evd(ia: &Arc<Ia>) -> Result<Arc<Self>> {
-        let mut cno = Self::create(ia)?;
-        // SAFETY: both handles are live, and dropping parts them again.
-        unsafe { call!(ia.calls, evd_modify_cno(ia.async_evd, cno.handle)) }?;
-        cno.has_async_evd = true;
-        Ok(Arc::new(cno))
-    }
-
-    fn create(ia: &Arc<Ia>) -> Result<Self> {
         let mut handle = Handle::NULL;
         // SAFETY: the adapter is open, and zeros stand for no agent.
         unsafe { call!(ia.calls, cno_create(ia.handle, ProxyAgent::new_zeroed(), &mut handle)) }?;
-        Ok(Self { ia: ia.clone(), handle, has_async_evd: false })
+        Ok(Arc::new(Self { ia: ia.clone(), handle }))
     }
 
     /// Waits for a trigger, and returns one of the EVDs that gave it. `None` is a timeout.
@@ -55,14 +41,8 @@ impl Cno {
 
 impl Drop for Cno {
     fn drop(&mut self) {
-        let Ia { calls, async_evd, .. } = *self.ia;
-        // SAFETY: the handles are live, and this one is not used again.
-        unsafe {
-            if self.has_async_evd {
-                log_leak(call!(calls, evd_modify_cno(async_evd, Handle::NULL)));
-            }
-            log_leak(call!(calls, cno_free(self.handle)));
-        }
+        // SAFETY: the handle is live, and is not used again.
+        log_leak(unsafe { call!(self.ia.calls, cno_free(self.handle)) });
     }
 }
 
@@ -158,6 +138,13 @@ impl Drop for Evd {
 }
 
 impl Ia {
+    /// Has the adapter's async EVD trigger `cno` from now on, or no CNO.
+    pub fn set_async_cno(&self, cno: Option<&Cno>) -> Result<()> {
+        let cno = cno.map_or(Handle::NULL, |cno| cno.handle);
+        // SAFETY: both handles are live, and DAT refuses to free a CNO that an EVD triggers.
+        unsafe { call!(self.calls, evd_modify_cno(self.async_evd, cno)) }
+    }
+
     /// Takes the next event of the adapter's async EVD, if there is one.
     pub fn dequeue_async(self: &Arc<Self>) -> Result<Option<Event>> {
         let mut raw = abi::Event::new_zeroed();
