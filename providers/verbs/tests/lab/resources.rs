@@ -20,26 +20,35 @@ fn memory() -> (usize, usize) {
     (heap.uordblks + heap.hblkhd, maps)
 }
 
+/// Makes 200 connections, many at once, and then measures the heap over 800 more, a few at once.
+///
+/// With no leak the heap still varies, by up to 2 KB for each endpoint of a round. Buffers grow to the
+/// largest batch that chance has brought, and an endpoint is freed a little after its final event.
 fn churn(interface: &str) {
-    const AT_ONCE: usize = 50;
-    let mut host = Host::open(interface, 2 * AT_ONCE * DEPTH);
+    const MANY: usize = 50;
+    const FEW: usize = 5;
+    let mut host = Host::open(interface, 2 * MANY * DEPTH);
     let (lane, idle) = (host.adapter.lane().clone(), descriptors());
-    let mut after_rounds = Vec::new();
-    for round in 0..1000 / AT_ONCE {
-        let clients = host.pairs(&lane, AT_ONCE);
+    let mut run_round = |round: usize, count| {
+        let clients = host.pairs(&lane, count);
         assert_eq!(descriptors(), idle);
-        let how = if round % 2 == 0 { Disconnect::Abrupt } else { Disconnect::Graceful };
+        let how = [Disconnect::Abrupt, Disconnect::Graceful][round % 2];
         for client in &clients {
             host.endpoints[client].0.disconnect(how);
         }
         let endings = host.all_ended();
         assert!(endings.iter().all(|it| it.change() == Change::Disconnected), "{endings:?}");
-        drop(endings);
-        after_rounds.push(memory());
+    };
+    for round in 0..200 / MANY {
+        run_round(round, MANY);
     }
-    // Tables reach their size in the first rounds. After those, 32 bytes an endpoint would show.
-    let (early, last) = (after_rounds[3], after_rounds[after_rounds.len() - 1]);
-    println!("heap and mappings after 200 connections {early:?}, after 1,000 {last:?}");
+    let after_rounds = Vec::from_iter((0..=800 / FEW).map(|round| {
+        run_round(round, FEW);
+        memory()
+    }));
+    // 32 bytes an endpoint would show.
+    let (early, last) = (after_rounds[0], after_rounds[800 / FEW]);
+    println!("heap and mappings before 800 connections {early:?}, and after {last:?}");
     assert!(last.0 < early.0 + 1600 * 32 && last.1 <= early.1, "{after_rounds:?}");
     assert_eq!(descriptors(), idle);
 }
