@@ -116,6 +116,8 @@ fn a_child_leaves_its_parents_resolvers_alone_and_makes_its_own() {
         let address = ip("127.0.0.1");
         let is_answer = |lookup: Lookup<Route>| lookup.wait().unwrap_err().is_negative_answer();
         let monitor = Monitor::new().unwrap();
+        // A thread gets its name only once it runs.
+        eventually(|| has_thread("dapl-monitor"));
         let arp = Arp::builder(&monitor).build().unwrap();
         let cache = Cache::new(Table::from_iter([(address, Route::new(gid(1)))]));
         assert!(cache.resolve(address).wait().is_ok() && is_answer(arp.resolve(address)));
