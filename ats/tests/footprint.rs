@@ -8,17 +8,18 @@ fn threads_and_descriptors() -> [usize; 2] {
     ["/proc/self/task", "/proc/self/fd"].map(|list| std::fs::read_dir(list).unwrap().count())
 }
 
-/// It waits for the names, since a thread that is starting blocks every signal in any case.
+/// A thread blocks every signal while it starts, or starts another, as the harness's may still be doing.
+/// So only those with our names count, and it waits for the names.
 fn threads_that_block_sigterm() -> usize {
     let deadline = Instant::now() + Duration::from_secs(30);
     loop {
         let tasks = std::fs::read_dir("/proc/self/task").unwrap();
         let all =
             tasks.map(|it| std::fs::read_to_string(it.unwrap().path().join("status")).unwrap());
-        let all = Vec::from_iter(all);
-        if all.iter().filter(|status| status.starts_with("Name:\tdapl-")).count() == 5 {
+        let ours = Vec::from_iter(all.filter(|status| status.starts_with("Name:\tdapl-")));
+        if ours.len() == 5 {
             let masks =
-                all.iter().flat_map(|it| it.lines().find_map(|it| it.strip_prefix("SigBlk:\t")));
+                ours.iter().flat_map(|it| it.lines().find_map(|it| it.strip_prefix("SigBlk:\t")));
             let masks = masks.map(|mask| u64::from_str_radix(mask, 16).unwrap());
             return masks.filter(|mask| mask >> (libc::SIGTERM - 1) & 1 == 1).count();
         }
