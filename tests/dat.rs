@@ -1,5 +1,8 @@
 //! The adapter `dat:NAME` on `tests/lab/rare-dat.c`. `tests/lab/dat` runs each test in its own process.
 
+#[path = "common/wait.rs"]
+mod wait;
+
 use std::{
     thread,
     time::{Duration, Instant},
@@ -7,18 +10,12 @@ use std::{
 
 use dapl::{Change, Evd, Event, Lane, Options, Progress};
 
+use crate::wait::eventually;
+
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 /// For a wait that must end by itself. Only a failing test lasts this long.
 const LONG: Duration = Duration::from_secs(30);
-
-fn eventually(mut is_done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + LONG;
-    while !is_done() {
-        assert!(Instant::now() < deadline, "it never happened");
-        thread::yield_now();
-    }
-}
 
 fn drive_until_async_error(lane: &Lane) {
     eventually(|| {

@@ -11,3 +11,5 @@ mod ping;
 mod soak;
 mod support;
 mod usage;
+#[path = "../common/wait.rs"]
+mod wait;

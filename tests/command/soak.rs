@@ -2,7 +2,10 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::support::{Running, assert_dies, assert_fails, eventually, json};
+use crate::{
+    support::{Running, assert_dies, assert_fails, json},
+    wait::eventually,
+};
 
 fn passes_on(adapter: &str) {
     let result = json(&format!("soak --seconds 2 --adapter {adapter}"));
@@ -27,7 +30,11 @@ fn a_short_run_passes_on_shm() {
 #[test]
 fn a_death_that_it_did_not_plan_fails_the_run_and_leaves_no_worker() {
     let mut soak = Running::start("soak --seconds 60");
-    let workers = eventually(|| Some(soak.children()).filter(|workers| workers.len() == 4));
+    let mut workers = Vec::new();
+    eventually(|| {
+        workers = soak.children();
+        workers.len() == 4
+    });
     // Some may be victims that have gone already, but two are not.
     for &worker in &workers {
         let _ = kill_process(worker, Signal::TERM);

@@ -4,12 +4,12 @@ use std::{
     fs,
     io::{self, BufRead, BufReader},
     process::{Child, ChildStdout, Command, Output, Stdio},
-    thread,
-    time::{Duration, Instant},
 };
 
 use rustix::process::Pid;
 use serde_json::Value;
+
+use crate::wait::eventually;
 
 pub(crate) const ADAPTERS: [&str; 3] = ["tcp:127.0.0.1", "shm", "sim"];
 
@@ -106,21 +106,8 @@ fn state_and_parent(pid: Pid) -> Option<(char, Pid)> {
     Some((fields.next()?.parse().ok()?, Pid::from_raw(fields.next()?.parse().ok()?)?))
 }
 
-/// Polls for something that no call can wait for.
-#[track_caller]
-pub(crate) fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    loop {
-        if let Some(found) = look() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "it never happened");
-        thread::sleep(Duration::from_millis(10));
-    }
-}
-
 /// Waits for a process that is not this one's child to die.
 #[track_caller]
 pub(crate) fn assert_dies(pid: Pid) {
-    eventually(|| state_and_parent(pid).is_none_or(|(state, _)| state == 'Z').then_some(()));
+    eventually(|| state_and_parent(pid).is_none_or(|(state, _)| state == 'Z'));
 }

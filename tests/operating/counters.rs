@@ -17,7 +17,8 @@ use itertools::Itertools;
 
 use crate::{
     link::{ADAPTERS, LONG, Outcome, connect},
-    rig::{Rig, eventually, next_change, take},
+    rig::{Rig, next_change, take},
+    wait::eventually,
     wire::Bench,
 };
 

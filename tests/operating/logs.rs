@@ -22,7 +22,8 @@ use tracing::{
 
 use crate::{
     link::{ADAPTERS, Outcome},
-    rig::{Rig, eventually, next_change},
+    rig::{Rig, next_change},
+    wait::eventually,
     wire::Bench,
 };
 

@@ -1,10 +1,5 @@
 //! An adapter that does all its work on the test's own thread.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
-
 use dapl::{
     Adapter, Change, ConnectionEvent, Endpoint, Evd, Event, Incoming, Listener, Options, Progress,
 };
@@ -73,14 +68,4 @@ pub(crate) fn take(evd: &Evd, count: usize) -> Outcome {
         evd.wait(LONG)?;
     }
     Ok(())
-}
-
-/// Polls for something that no call can wait for.
-#[track_caller]
-pub(crate) fn eventually(mut is_done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !is_done() {
-        assert!(Instant::now() < deadline, "it never happened");
-        thread::sleep(Duration::from_millis(1));
-    }
 }
